@@ -8,6 +8,8 @@ from setuptools import Extension, setup
 
 NATIVE = "memory/_native"
 FLAGS = ["-std=c++17", "-O3", "-g0", "-fvisibility=hidden", "-fno-plt"]
+# These come last, so that a sanitizer build can undo -O3 and -g0.
+MORE_FLAGS = os.environ.get("DEVICE_MEMORY_BUILD_FLAGS", "").split()
 
 
 def extension(name: str, *more_sources: str) -> Extension:
@@ -17,9 +19,8 @@ def extension(name: str, *more_sources: str) -> Extension:
         language="c++",
         include_dirs=[NATIVE],
         depends=sorted(glob(f"{NATIVE}/**/*.hpp", recursive=True)),
-        # MEMORY_BUILD_FLAGS comes last, so that a sanitizer build can undo -O3 and -g0.
-        extra_compile_args=FLAGS + os.environ.get("MEMORY_BUILD_FLAGS", "").split(),
-        extra_link_args=["-pthread", "-ldl", *os.environ.get("MEMORY_BUILD_FLAGS", "").split()],
+        extra_compile_args=FLAGS + MORE_FLAGS,
+        extra_link_args=["-pthread", "-ldl", *MORE_FLAGS],
     )
 
 

@@ -11,7 +11,7 @@ pytest_plugins = ["pytester"]
 
 @pytest.fixture(scope="session", autouse=True)
 def _session(tmp_path_factory):
-    for name in [name for name in os.environ if name.startswith(("MEMORY_", "DEVICE_MEMORY_"))]:
+    for name in [name for name in os.environ if name.startswith("DEVICE_MEMORY_")]:
         del os.environ[name]
     built = os.environ.get("TEST_SHIM_CACHE")  # where they have been built ahead
     os.environ["DEVICE_MEMORY_CACHE_DIR"] = built or str(tmp_path_factory.mktemp("shim"))

@@ -58,7 +58,7 @@ def test_faults_that_no_one_asked_about_are_printed_at_exit():
         memory.init()
         ctypes.memset(memory.alloc("cpu", 8).ptr, 0, 1)
     """
-    assert "write after free" in child(code, env={"MEMORY_DEBUG": "1"})
+    assert "write after free" in child(code, env={"DEVICE_MEMORY_DEBUG": "1"})
 
 
 def test_check_needs_the_option(cpu):

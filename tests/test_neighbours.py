@@ -59,20 +59,15 @@ def test_the_command_works_beside_another_memory_and_names_the_clash(command, tm
     assert f"{tmp_path}/memory.py has the name of this library's package" in result.stderr
 
 
-def test_the_long_variables_win_and_only_they_can_fail(monkeypatch):
-    monkeypatch.setenv("MEMORY_LIMIT", "2G")
+@pytest.mark.filterwarnings("error")
+def test_a_platforms_variables_are_not_ours(monkeypatch):
+    monkeypatch.setenv("MEMORY_LIMIT", "512MB")
     monkeypatch.setenv("MEMORY_DEBUG", "verbose")
-    with pytest.warns(RuntimeWarning) as caught:
-        memory.init()
-    assert [str(each.message).split(" is ignored")[0] for each in caught] == [
-        "MEMORY_LIMIT='2G'",
-        "MEMORY_DEBUG='verbose'",
-    ]
-    assert (memory.get_limit("cpu"), caught[0].filename) == (None, __file__)
+    monkeypatch.setenv("MEMORY_SIM_DEVICES", "1")
+    memory.init()
+    assert (memory.get_limit("cpu"), len(memory.MemoryUtils.instance().places())) == (None, 2)
     memory.shutdown()
-    monkeypatch.setenv("MEMORY_LIMIT", "1MiB")
     monkeypatch.setenv("DEVICE_MEMORY_LIMIT", "2MiB")
-    monkeypatch.setenv("DEVICE_MEMORY_DEBUG", "0")
     memory.init()
     assert memory.get_limit("cpu") == 2 * MiB
     memory.shutdown()

@@ -9,11 +9,12 @@ import inspect
 import json
 import pickle
 import pickletools
+import shutil
 from pathlib import Path
 
 import attrs
 import pytest
-from helpers import SAMPLES, read
+from helpers import SAMPLES, python, read
 
 import device_contexts
 import memory
@@ -129,3 +130,17 @@ def test_journal_1(capsys, ending):
     assert parent["peak"]["by_tag"][0] == {"name": "kv", "bytes": 3_000_000, "blocks": 1}
     assert parent["never_freed"]["by_line"][0]["name"] == "/tmp/app/job.py:5 in <module>"
     assert parent["job"]["peak"]["processes"][0]["name"] == "job.py"
+
+
+def test_summary_1(tmp_path):
+    """Users' tools read it, so a new one has all its keys. `run` also knows it for a summary."""
+    stored = json.loads((SAMPLES / "summary-1.json").read_text())
+    path = Path(shutil.copy(SAMPLES / "summary-1.json", tmp_path))
+    (tmp_path / "job.py").write_text("import numpy; held = numpy.ones(30_000_000, numpy.uint8)")
+    result = python("-m", "memory", "run", "--job-limit=1GiB", "--summary", path, tmp_path / "job.py")
+    assert result.returncode == 0, result.stderr
+    new = json.loads(path.read_text())
+    for then, now in ((stored, new), (stored["processes"][0], new["processes"][0])):
+        assert {key: type(now[key]) for key in then} == {key: type(then[key]) for key in then}
+    assert new != stored
+    assert new["processes"][0]["allocated"] == stored["processes"][0]["allocated"]

@@ -114,6 +114,6 @@ def test_the_program_may_choose_no_pool(run, order):
 
 
 def test_a_variable_that_chooses_no_pool_is_named():
-    result = python("-m", "memory", "run", "-m", "this", env={"MEMORY_STRATEGY": "direct"})
+    result = python("-m", "memory", "run", "-m", "this", env={"DEVICE_MEMORY_STRATEGY": "direct"})
     assert (result.returncode, result.stdout) == (2, "")
-    assert result.stderr.endswith("on cpu, but MEMORY_STRATEGY='direct'\n")
+    assert result.stderr.endswith("on cpu, but DEVICE_MEMORY_STRATEGY='direct'\n")

@@ -103,8 +103,8 @@ def test_later_options_apply_until_their_place_is_in_use():
 
 
 def test_options_come_from_the_environment_and_arguments_win(monkeypatch):
-    monkeypatch.setenv("MEMORY_LIMIT", "cpu=2 MiB, sim=1kb")
-    monkeypatch.setenv("MEMORY_SIM_DEVICES", "2")
+    monkeypatch.setenv("DEVICE_MEMORY_LIMIT", "cpu=2 MiB, sim=1kb")
+    monkeypatch.setenv("DEVICE_MEMORY_SIM_DEVICES", "2")
     memory.init(limit={"sim:1": 7})
     assert memory.is_initialized()
     assert [memory.get_limit(p) for p in ("cpu", "sim:0", "sim:1")] == [2 * MiB, 1000, 7]
@@ -113,17 +113,6 @@ def test_options_come_from_the_environment_and_arguments_win(monkeypatch):
     monkeypatch.setenv("DEVICE_MEMORY_IDLE_SECONDS", "soon")
     with pytest.raises(ValueError, match="DEVICE_MEMORY_IDLE_SECONDS='soon'"):
         memory.init()
-
-
-def test_a_short_variable_that_looks_like_megabytes_is_named(monkeypatch):
-    monkeypatch.setenv("MEMORY_LIMIT", "512")
-    with pytest.warns(RuntimeWarning, match="MEMORY_LIMIT=512 sets a limit of 512 bytes"):
-        memory.init()
-    assert memory.get_limit("cpu") == 512
-    memory.shutdown()
-    monkeypatch.setenv("DEVICE_MEMORY_LIMIT", "none")
-    memory.init()
-    assert memory.get_limit("cpu") is None
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=1_000_000,
         help="the newest events that torch's viewer gets; `report` reads all",
     )
-    add("--save-every", type=float, default=10, help=argparse.SUPPRESS)  # each event is saved now
     add("--no-devices", action="store_true", help="do not count ordinary CUDA or XPU tensors")
     add("--no-loaders", action="store_true", help="leave DataLoader batches to torch's own sharing")
     add("-m", dest="module", action="store_true", help="the program is a module")
@@ -86,8 +85,6 @@ def _check(arguments: argparse.Namespace) -> None:
                 f"run takes the place of {target!r}: give it a script, or -m and a module"
             )
         os.stat(target)
-    if not 0 < arguments.save_every < 1e9:
-        raise InvalidValueError(f"--save-every must be over 0, got {arguments.save_every}")
     if arguments.record is not None:
         recording.check_max_events(arguments.max_events)
         if (

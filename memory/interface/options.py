@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import re
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, TypedDict, TypeVar
 
@@ -133,10 +131,8 @@ def _job(value: Any) -> bool:
 
 
 def read_variable(name: str) -> tuple[str, str]:
-    """The variable that sets something, and its text. The long name wins over the short one."""
+    """The variable that sets something, and its text."""
     variable = f"DEVICE_MEMORY_{name.upper()}"
-    if not os.environ.get(variable, "").strip():
-        variable = variable.removeprefix("DEVICE_")
     return variable, os.environ.get(variable, "").strip()
 
 
@@ -178,17 +174,8 @@ class Options:
             try:
                 options = options.updated({name: text} if text else {})
             except Error as error:
-                if name in given:
-                    continue
-                if variable.startswith("DEVICE_"):
+                if name not in given:
                     raise type(error)(f"{variable}={text!r}: {error}") from None
-                # The short name may have been set for another program.
-                warnings.warn(f"{variable}={text!r} is ignored: {error}", RuntimeWarning, 4)
-            if variable == "MEMORY_LIMIT" and name not in given and re.fullmatch(r"\d{1,6}", text):
-                doubt = (
-                    f"{variable}={text} sets a limit of {text} bytes. If it is meant for another"
-                )
-                warnings.warn(f"{doubt} program, set DEVICE_MEMORY_LIMIT=none", RuntimeWarning, 4)
         return options.updated(given)
 
     def updated(self, given: Mapping[str, Any]) -> Options:
