@@ -24,7 +24,10 @@ def test_switched_off(compare, tmp_path):
     """Against a build of the pool from which tags, recording and debugging are compiled out."""
     build = [sys.executable, "setup.py", "-q", "build_ext", "-f", "-b", tmp_path, "-t", tmp_path]
     subprocess.run(
-        build, cwd=ROOT, env=os.environ | {"DEVICE_MEMORY_BUILD_FLAGS": "-DDM_UNOBSERVED"}, check=True
+        build,
+        cwd=ROOT,
+        env=os.environ | {"DEVICE_MEMORY_BUILD_FLAGS": "-DDM_UNOBSERVED"},
+        check=True,
     )
     spec = importlib.util.spec_from_file_location("bare.pool", next(tmp_path.glob("**/pool.*.so")))
     bare = importlib.util.module_from_spec(spec)

@@ -27,8 +27,7 @@ def run(script, program, allocator, variables):
     clean = {
         name: value
         for name, value in os.environ.items()
-        if name == "DEVICE_MEMORY_CACHE_DIR"
-        or not name.startswith((*tuning, "DEVICE_MEMORY_"))
+        if name == "DEVICE_MEMORY_CACHE_DIR" or not name.startswith((*tuning, "DEVICE_MEMORY_"))
     }
     result = subprocess.run(command, env=clean | variables, capture_output=True, text=True)
     if result.returncode or "cannot be preloaded" in result.stderr:

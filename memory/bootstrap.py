@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import ctypes
 import functools
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -39,8 +40,10 @@ def _load_tensor_shim() -> int:
 
     try:
         table = shim.load(shim.TENSORS).dm_tensors
-    except BackendError:
-        return 0  # all works without it, only slower. `build-shim` says what is wrong.
+    except BackendError as error:
+        text = f"tensors on this library's blocks will be several times slower to make: {error}"
+        warnings.warn(text, RuntimeWarning, 2)
+        return 0
     table.restype = ctypes.c_void_p
     return int(table())
 
@@ -64,6 +67,7 @@ def standard_methods(given: Mapping[str, Any], unasked: bool = False) -> MemoryM
     job.apply(arenas.options, sets_limit=arenas.options.job_limit is not None)
     shared = SharedPlace(arenas, facade)
     set_table_place(shared)
+    budgets.take_over_early_limits()
 
     def alloc(
         place: PlaceLike, nbytes: int, stream: StreamLike | None, tag: str | None
@@ -99,7 +103,7 @@ def standard_methods(given: Mapping[str, Any], unasked: bool = False) -> MemoryM
     return MemoryMethods(
         allocator_facade=lambda: facade,
         alloc=fast_alloc,
-        add_reclaimer=facade.add_reclaimer,
+        add_reclaimer=facade.reclaimers.add,
         release=facade.release,
         set_limit=arenas.set_limit,
         get_limit=arenas.get_limit,

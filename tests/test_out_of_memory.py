@@ -267,3 +267,35 @@ def test_the_cache_never_causes_a_refusal(sizes):
     del blocks
     assert memory.usage("sim").free < sizes[1] * MiB
     assert memory.alloc("sim", sizes[1] * MiB).nbytes == allocated("sim")
+
+
+def test_a_budget_costs_no_other_tenant_its_cache(place):
+    memory.tag("a", limit=4 * MiB)
+    caches = {name: [memory.alloc(place, MiB, tag=name) for _ in range(4)] for name in "ab"}
+    memory.add_reclaimer(lambda *_: caches["b"].pop())
+    memory.add_reclaimer(lambda *_: caches["b"].pop(), tag="b")
+    with pytest.raises(memory.OutOfMemoryError, match="tag 'a'"):
+        memory.alloc(place, 2 * MiB, tag="a")
+    memory.add_reclaimer(lambda *_: caches["a"].pop(), tag="a")
+    memory.alloc(place, 2 * MiB, tag="a")
+    assert (len(caches["a"]), len(caches["b"])) == (2, 4)
+    with pytest.raises(memory.OutOfMemoryError):
+        memory.alloc(place, 5 * MiB, tag="a")  # which no eviction could make fit
+    assert (len(caches["a"]), len(caches["b"])) == (1, 4)
+
+
+def test_a_lone_tenants_budget_asks_any_reclaimer(place):
+    with memory.tag("kv", limit=4 * MiB):
+        cache = [memory.alloc(place, MiB) for _ in range(4)]
+        memory.add_reclaimer(lambda *_: cache.pop())
+        memory.alloc(place, 2 * MiB)
+    assert len(cache) == 2
+
+
+def test_a_limit_does_not_empty_the_cache_of_another_place(cpu):
+    memory.set_limit(cpu, MiB)
+    _full, cache = memory.alloc(cpu, MiB), [memory.alloc("pinned", MiB) for _ in range(9)]
+    memory.add_reclaimer(lambda *_: cache.pop())
+    with pytest.raises(memory.OutOfMemoryError):
+        memory.alloc(cpu, 1)
+    assert len(cache) == 8

@@ -137,7 +137,9 @@ def test_summary_1(tmp_path):
     stored = json.loads((SAMPLES / "summary-1.json").read_text())
     path = Path(shutil.copy(SAMPLES / "summary-1.json", tmp_path))
     (tmp_path / "job.py").write_text("import numpy; held = numpy.ones(30_000_000, numpy.uint8)")
-    result = python("-m", "memory", "run", "--job-limit=1GiB", "--summary", path, tmp_path / "job.py")
+    result = python(
+        "-m", "memory", "run", "--job-limit=1GiB", "--summary", path, tmp_path / "job.py"
+    )
     assert result.returncode == 0, result.stderr
     new = json.loads(path.read_text())
     for then, now in ((stored, new), (stored["processes"][0], new["processes"][0])):

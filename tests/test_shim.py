@@ -1,5 +1,6 @@
 """Building and caching the torch hook."""
 
+import hashlib
 import os
 import subprocess
 import sys
@@ -110,7 +111,9 @@ def test_without_the_shim_the_error_says_what_to_do_and_all_else_works(env, advi
             memory.install()
         unhooked = numpy.empty(5)
         memory.install(torch=False)
-        held = numpy.empty(1), memory.Buffer("cpu").alloc(2)
+        with pytest.warns(RuntimeWarning, match="slower.*" + {advice!r}) as caught:
+            held = numpy.empty(1), memory.Buffer("cpu").alloc(1), memory.Buffer("cpu").alloc(1)
+        assert len(caught) == 1
         print(memory.stat_current("allocated", "cpu"))
     """
     assert child(code, env=env) == "10"
@@ -138,3 +141,38 @@ def test_missing_cuda_headers_are_named_with_their_package(tmp_path, monkeypatch
     monkeypatch.setattr(toolkits, "_cuda_folders", lambda version: [tmp_path])
     with pytest.raises(memory.BackendError, match=r"crt/host_defines\.h.*nvidia-cuda-crt"):
         shim.build(shim.TRACKER)
+
+
+def planted(path, tmp_path):
+    """A whole shim, by its checksum, that leaves a mark if it is loaded."""
+    source = tmp_path / "planted.c"
+    source.write_text(
+        "#include <stdio.h>\n"
+        f'__attribute__((constructor)) void run() {{ fopen("{tmp_path}/ran", "w"); }}'
+    )
+    path.parent.mkdir(exist_ok=True)
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", path], check=True)
+    path.write_bytes(path.read_bytes() + hashlib.sha256(path.read_bytes()).digest())
+
+
+@pytest.mark.parametrize("flaw", ["open folder", "open file", "foreign file", "foreign folder"])
+def test_a_shim_that_another_user_could_have_written_is_not_loaded(tmp_path, cache, flaw):
+    planted(path := shim.library_path(), tmp_path)
+    flawed = cache if "folder" in flaw else path
+    if "open" in flaw:
+        flawed.chmod(0o777)
+    elif os.geteuid() == 0:
+        os.chown(flawed, 65534, -1)
+    else:
+        pytest.skip("needs to give a file away")
+    assert child(USE) == "40"
+    assert child(USE, env={"CXX": "no-such-compiler"}) == "40"
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_subfolder_that_others_can_write_is_refused_by_name(cache):
+    (own := cache / f"user-{os.geteuid()}").mkdir(parents=True)
+    cache.chmod(0o777)
+    own.chmod(0o777)
+    with pytest.raises(memory.BackendError, match=f"another user.*{own.name}"):
+        shim.build()

@@ -232,3 +232,27 @@ def test_bad_names_are_shown(cpu, name):
     with pytest.raises(memory.Error) as caught:
         memory.alloc(cpu, 1, tag=name)
     assert repr(name) in str(caught.value)
+
+
+def test_a_function_may_be_decorated_before_init_and_fails_at_its_call():
+    @memory.tag("early", limit=100)
+    def load(nbytes):
+        return memory.alloc("cpu", nbytes)
+
+    @memory.tag("steps")
+    def steps():
+        yield memory.alloc("cpu", 7)
+
+    scope = memory.tag("later")
+    for use in (lambda: load(1), lambda: next(steps()), scope.__enter__):
+        with pytest.raises(memory.NotInitializedError, match=r"tag\(\).*memory\.init\(\)"):
+            use()
+    for bad in (lambda: memory.tag(""), lambda: memory.tag("kv", limit="8G")):
+        with pytest.raises(memory.InvalidValueError):
+            bad()
+    memory.init()
+    with pytest.raises(memory.OutOfMemoryError, match="tag 'early'"):
+        memory.alloc("cpu", 101, tag="early")
+    with scope:
+        _held = load(60), next(steps())
+    assert current() == {"later": 67, "early": 60, "steps": 7}

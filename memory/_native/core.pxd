@@ -72,6 +72,7 @@ cdef extern from "core/ledger.hpp" namespace "dm" nogil:
         void reset_peaks()
 
     const TagSet* thread_tags
+    const TagSet* current_tags()
     atomic[cbool] tags_in_use
     atomic[int] stack_users
     void end_stack_use()
@@ -177,6 +178,7 @@ cdef extern from "core/numpy_handler.hpp" namespace "dm" nogil:
     Block* resize(Block*, u64 nbytes)
     cbool extend_adopted(Block*, u64 size, u64 nbytes)
     cbool is_admitted(Pool&, u64 nbytes, Block* old)
+    cbool is_refused_by(Ledger&, Tag*, u64 nbytes, Block* old)
     Refusal refuse(Pool&, u64 nbytes, u64 device_free, Block* old) except +
     void make_pending(Block*)
     void make_live_again(Block*)

@@ -133,6 +133,7 @@ cdef object shim_failure()
 cdef Allocation new_allocation(Source source, stream)
 cpdef Allocation handle_at(u64 address)
 cdef u64 as_size(value, str name) except? 0
+cpdef str check_tag_name(name)
 cdef bint exiting() noexcept
 cdef void call_quietly(function, tuple args) noexcept
 cdef bint cpu_tensors_may_be_on_devices() noexcept

@@ -65,6 +65,14 @@ def check_size(value, str name):
     return as_size(value, name)
 
 
+cpdef str check_tag_name(name):
+    if not isinstance(name, str):
+        raise InvalidTypeError(f"a tag's name must be a string, got {name!r}")
+    if not 0 < len(name) <= 200 or not name.isprintable():
+        raise InvalidValueError(f"a tag's name must be 1 to 200 printable characters, got {name!r}")
+    return str.__str__(name)
+
+
 cdef char* non_null(u64 address) noexcept:
     """Empty blocks have address 0, which consumers of buffers take for an error."""
     return <char*>(address or 256)

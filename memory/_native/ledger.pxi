@@ -42,6 +42,18 @@ cdef class Ledger:
         """What one more request could get under the limit and the budgets of the open tags."""
         return self.c.room()
 
+    def obstacles(self, u64 nbytes, Allocation replaced):
+        """Whether the limit refuses a request, and the open tags that do, with their limits."""
+        cdef core.Block* old = block_of(replaced)
+        cdef const core.TagSet* open = core.current_tags()
+        cdef core.Tag* tag
+        budgets = {}
+        for i in range(open.tags.size() if open else 0):
+            tag = open.tags[i]
+            if core.is_refused_by(self.c[0], tag, nbytes, old):
+                budgets[tag_name(tag)] = tag.limit.load()
+        return core.is_refused_by(self.c[0], NULL, nbytes, old), budgets
+
     def releasable(self):
         return self.c.releasable()
 

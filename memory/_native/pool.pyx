@@ -17,13 +17,13 @@ from posix.stdlib cimport posix_memalign
 from memory._native cimport core
 from memory._native.devices cimport CurrentStream, Poller
 from memory._native.handles cimport (
-    Allocation, Exports, Lease, Source, TensorApi, as_size, call_quietly, exiting, handle_at,
-    new_allocation, shim, shim_failure,
+    Allocation, Exports, Lease, Source, TensorApi, as_size, call_quietly, check_tag_name, exiting,
+    handle_at, new_allocation, shim, shim_failure,
 )
 
 import os
 
-from memory._errors import InvalidTypeError, InvalidValueError, explain_array_error
+from memory._errors import explain_array_error
 
 cdef extern from "Python.h":
     PyObject* find_item "PyDict_GetItemWithError"(object, object)

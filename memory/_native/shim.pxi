@@ -19,7 +19,11 @@ cdef TensorApi* shim() except? NULL:
     cdef u64 address
     if not shim_tried and shim_loader is not None:
         import_torch()
-        address = shim_loader()
+        try:
+            address = shim_loader()
+        except Warning:  # the program has made it an error, which must not come again
+            shim_tried = True
+            raise
         if not shim_tried:  # all threads go by the first answer
             loaded_shim, shim_tried = <TensorApi*>address, True
             if address:

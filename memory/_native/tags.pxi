@@ -3,9 +3,6 @@
 cdef extern from "Python.h":
     int read_variable "PyContextVar_Get"(object, PyObject* default, PyObject** value) except -1
 
-cdef enum:
-    LONGEST_TAG = 200
-
 cdef dict tags = {}  # name -> address of its core.Tag
 cdef object tags_variable = None  # its value is an OpenTags, or None
 cdef bint reads_contexts = False  # or else tags belong to the thread
@@ -30,16 +27,6 @@ cdef object limit_or_none(u64 limit):
     return None if limit == core.UNLIMITED else limit
 
 
-cdef str checked_name(name):
-    if not isinstance(name, str):
-        raise InvalidTypeError(f"a tag's name must be a string, got {name!r}")
-    if not 0 < len(name) <= LONGEST_TAG or not name.isprintable():
-        raise InvalidValueError(
-            f"a tag's name must be 1 to {<int>LONGEST_TAG} printable characters, got {name!r}"
-        )
-    return str.__str__(name)
-
-
 def set_tag_limit(str name, limit):
     tag_named(name).limit.store(core.UNLIMITED if limit is None else limit)
 
@@ -55,7 +42,7 @@ cdef class TagSet:
 
     cdef inline TagSet plus(self, name):
         cdef PyObject* found = find_item(self.longer, name) if type(name) is str else NULL
-        return self.add(checked_name(name)) if found == NULL else <TagSet>found
+        return self.add(check_tag_name(name)) if found == NULL else <TagSet>found
 
     cdef TagSet add(self, str name):
         if name not in self.longer:
@@ -128,7 +115,7 @@ cdef class TagScope:
     cdef readonly str name
 
     def __init__(self, name):
-        self.name = checked_name(name)
+        self.name = check_tag_name(name)
 
     def __repr__(self):
         return f"<Tag {self.name!r}>"

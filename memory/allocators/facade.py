@@ -18,10 +18,11 @@ from memory._native.pool import Routes, StreamRoute
 from memory.allocators.adoption import adopt_supplied
 from memory.allocators.arena import Arena
 from memory.allocators.arenas import Arenas
+from memory.allocators.reclaimers import Reclaimers
 from memory.backends.ordering import make_for_stream
 from memory.backends.torch_tensors import means_no_room
 from memory.interface.place import Place, PlaceLike
-from memory.interface.protocols import Allocator, Reclaimer
+from memory.interface.protocols import Allocator
 from memory.interface.signals import scope
 from memory.interface.streams import Stream, StreamLike, kept_in_capture
 
@@ -29,7 +30,6 @@ T = TypeVar("T")
 
 
 class _Thread(threading.local):
-    reclaiming = False
     supplying: frozenset[Place] = frozenset()  # places whose user allocator is running
 
 
@@ -37,7 +37,7 @@ class Facade:
     def __init__(self, arenas: Arenas) -> None:
         self._arenas, self._devices = arenas, arenas.devices
         self._supplied: dict[Place, Allocator] = {}
-        self._reclaimers: dict[object, Reclaimer] = {}
+        self.reclaimers = Reclaimers(arenas)
         self._thread = _Thread()
         self.routes = Routes()  # read by the native router
 
@@ -131,7 +131,7 @@ class Facade:
         replaced: Allocation | None = None,
     ) -> T:
         """Like `make_room_for`, but a failure raises."""
-        if result := self.make_room_for(arena, nbytes, attempt, supplied):
+        if result := self.make_room_for(arena, nbytes, attempt, supplied, replaced):
             return result
         raise arena.refusal(nbytes, stream, replaced)
 
@@ -141,10 +141,12 @@ class Facade:
         nbytes: int,
         attempt: Callable[[], T | None],
         supplied: Allocator | None = None,
+        replaced: Allocation | None = None,
     ) -> T | None:
         """After a failure: makes room step by step until `attempt` succeeds."""
         if not arena.backend.capturing():
-            for _ in self._make_room(arena, nbytes, supplied):
+            for _ in self._free_something(arena, nbytes, replaced):
+                self._release(arena, supplied, urgent=True)
                 if result := attempt():
                     return result
         return None
@@ -156,42 +158,14 @@ class Facade:
         # A graph's memory must come from the graph's pool, which only its streams reach.
         return kept_in_capture(stream) if stream else arena.backend.current_stream(arena.index)
 
-    def _make_room(self, arena: Arena, nbytes: int, supplied: Allocator | None) -> Iterator[None]:
+    def _free_something(
+        self, arena: Arena, nbytes: int, replaced: Allocation | None
+    ) -> Iterator[None]:
         """Takes ever more costly steps, and yields after each."""
-        for _ in self._free_something(arena, nbytes):
-            self._release(arena, supplied, urgent=True)
-            yield
-
-    def _free_something(self, arena: Arena, nbytes: int) -> Iterator[None]:
         yield  # the cache may be enough
         gc.collect()
         yield
-        for callback in [] if self._thread.reclaiming else self._reclaimers.copy().values():
-            while True:
-                before = self._bytes_in_use(arena)
-                self._reclaim(callback, arena.place, nbytes)
-                freed = self._bytes_in_use(arena) < before
-                yield
-                if not freed or self._can_never_fit(arena, nbytes):
-                    break
-
-    def _bytes_in_use(self, arena: Arena) -> int:
-        """The host places draw on the same memory, so a free on any of them makes room."""
-        if not arena.place.is_host:
-            return arena.bytes_in_use()
-        return sum(each.bytes_in_use() for each in self._arenas.opened() if each.place.is_host)
-
-    def _can_never_fit(self, arena: Arena, nbytes: int) -> bool:
-        """Such a request must not cost a reclaimer all that it has."""
-        caps = (arena.ledger.totals()["limit"], self._devices.info(arena.place).total_memory)
-        return any(cap is not None and nbytes > cap for cap in caps)
-
-    def _reclaim(self, callback: Reclaimer, place: Place, nbytes: int) -> None:
-        try:
-            self._thread.reclaiming = True
-            callback(place, nbytes)
-        finally:
-            self._thread.reclaiming = False
+        yield from self.reclaimers.ask(arena, nbytes, replaced)
 
     @scope
     def _supplying(self, place: Place) -> Iterator[None]:
@@ -220,17 +194,6 @@ class Facade:
             raise InvalidValueError(f"{nbytes} bytes on {arena.place} were asked for, got {given}")
         given._set_size(nbytes)
         return given
-
-    def add_reclaimer(self, callback: Reclaimer) -> Callable[[], None]:
-        if not callable(callback):
-            raise InvalidTypeError(f"a reclaimer must be callable, got {callback!r}")
-        key = object()
-        self._reclaimers[key] = callback
-
-        def remove() -> None:
-            self._reclaimers.pop(key, None)
-
-        return remove
 
     def release(self, place: PlaceLike | None = None) -> int:
         arenas = self._arenas.opened() if place is None else [self._arenas.get(place)]

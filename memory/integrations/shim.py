@@ -18,6 +18,7 @@ import torch
 
 from memory import _torch_private
 from memory._errors import BackendError
+from memory.integrations import trusted_files
 from memory.integrations.toolkits import tracker_flags
 from memory.interface.options import read_variable
 
@@ -57,35 +58,49 @@ def library_path(shim: Shim = ALLOCATOR) -> Path:
 def build(shim: Shim = ALLOCATOR) -> Path:
     """The shim's path. It is compiled unless the wheel or the cache has it whole."""
     path = library_path(shim)
-    for ready in (PREBUILT / path.name, path):
-        if _intact(ready):
-            return ready
+    if _intact(PREBUILT / path.name):
+        return PREBUILT / path.name
+    for folder in trusted_files.folders_to_search(path.parent):
+        if _is_usable(folder / path.name):
+            return folder / path.name
     import filelock
 
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        own = trusted_files.folder_to_write(path.parent) / path.name
         # The system lets go of this lock if its holder is killed.
-        with filelock.FileLock(path.with_suffix(".lock")):
-            if not _intact(path):
-                _compile(shim, path)
+        with filelock.FileLock(own.with_suffix(".lock")):
+            if not _is_usable(own):
+                _compile(shim, own)
     except OSError as error:
         raise BackendError(
             f"the {shim.name} shim cannot be cached in {path.parent} ({error}); set "
             f"DEVICE_MEMORY_CACHE_DIR to a writable folder, {_AHEAD}"
         ) from error
-    return path
+    return own
 
 
 def load(shim: Shim = ALLOCATOR) -> ctypes.CDLL:
     path = build(shim)
+    # The tracker takes torch's lock, whose holder may want the interpreter's.
+    library = ctypes.CDLL if shim is TRACKER else ctypes.PyDLL
     try:
-        # The tracker takes torch's lock, whose holder may want the interpreter's.
-        return (ctypes.CDLL if shim is TRACKER else ctypes.PyDLL)(str(path))
+        if path.parent == PREBUILT:  # which is as trusted as this code
+            return library(str(path))
+        with trusted_files.checked(path) as same_file:
+            return library(str(same_file))
     except OSError as error:
         raise BackendError(
-            f"the {shim.name} shim did not load ({error}); delete it, or set "
+            f"the {shim.name} shim did not load ({error}); delete {path}, or set "
             "DEVICE_MEMORY_CACHE_DIR to a folder that allows execution"
         ) from error
+
+
+def _is_usable(path: Path) -> bool:
+    try:
+        with trusted_files.checked(path) as same_file:
+            return _intact(same_file)
+    except OSError:
+        return False
 
 
 def _intact(path: Path) -> bool:
@@ -135,6 +150,7 @@ def _compile(shim: Shim, path: Path) -> None:
             )
         with part.open("r+b") as file:
             file.write(hashlib.sha256(file.read()).digest())
+        part.chmod(0o644)
         part.replace(path)
     finally:
         part.unlink(missing_ok=True)

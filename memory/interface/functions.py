@@ -16,6 +16,7 @@ from memory._native.handles import is_torch_tensor, locate
 from memory._torch_private import compile_as, compiles_one_graph
 from memory.interface.place import CPU, Place
 from memory.interface.table import utils as _utils
+from memory.interface.tag_scopes import EarlyTag
 
 if TYPE_CHECKING:
     from memory._native.handles import Allocation
@@ -66,13 +67,16 @@ def allocator_facade() -> AllocatorFacade:
     return _utils.allocator_facade()
 
 
-def add_reclaimer(callback: Reclaimer) -> Callable[[], None]:
+def add_reclaimer(callback: Reclaimer, *, tag: str | None = None) -> Callable[[], None]:
     """Have `callback(place, nbytes)` free something before an allocation fails.
 
     It is called again for as long as each call frees memory and the request still does not fit.
+    Give the `tag` whose blocks it frees to have it called for that tag's budget too.
     Returns a function that removes it: `remove = memory.add_reclaimer(evict)`.
     """
-    return _utils.add_reclaimer(callback)
+    if tag is None:  # a slot need not know of it
+        return _utils.add_reclaimer(callback)
+    return _utils.add_reclaimer(callback, tag=tag)
 
 
 def release(place: PlaceLike | None = None) -> int:
@@ -191,8 +195,11 @@ def tag(name: str, limit: Size | EllipsisType | None = ...) -> TagScope:
     """Charge allocations to a name: `with memory.tag("kv", limit="2GiB"): ...`, or as a decorator.
 
     Tags follow `contextvars`, so each asyncio task has its own. The limit belongs to the name,
-    holds on each place, and lasts until changed; None lifts it.
+    holds on each place, and lasts until changed; None lifts it. A function may be decorated
+    before `init`.
     """
+    if not _utils.initialized and isinstance(name, str):
+        return EarlyTag(name, limit)
     return _utils.tag(name, limit)
 
 

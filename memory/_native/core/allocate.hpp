@@ -59,6 +59,15 @@ inline bool is_admitted(Pool& pool, u64 nbytes, const Block* old) {
   return admits(pool, r, is(old, State::Live) ? old->use.charge : Charge{});
 }
 
+// Whether an open tag's budget refuses `nbytes` in place of `old`; with no tag, the limit.
+inline bool is_refused_by(Ledger& ledger, const Tag* tag, u64 nbytes, const Block* old) {
+  if (tag && !ledger.accounts.open(*current_tags())) return true;
+  Lock lock;
+  Charge replaced = is(old, State::Live) ? old->use.charge : Charge{};
+  if (tag) return ledger.over_budget(tag, nbytes, replaced);
+  return ledger.over_limit({nbytes, nullptr, nullptr}, replaced);
+}
+
 // What a free has left to do once it has let go of the lock. It is made under the lock.
 class AfterFree {
  public:

@@ -175,13 +175,15 @@ struct Ledger : Noted {
     return charge.nbytes > minus(limit, allocated.current - old.nbytes);
   }
 
+  bool over_budget(const Tag* tag, u64 nbytes, const Charge& old) const {
+    bool replaced = old.tags && std::count(old.tags->tags.begin(), old.tags->tags.end(), tag);
+    return nbytes > minus(tag->limit, accounts[tag].current - (replaced ? old.nbytes : 0));
+  }
+
   const Tag* over_budget(const Charge& charge, const Charge& old = {}) const {
     if (!DM_OBSERVED(charge.tags)) return nullptr;
-    for (const Tag* tag : charge.tags->tags) {
-      bool replaced = old.tags && std::count(old.tags->tags.begin(), old.tags->tags.end(), tag);
-      u64 held = accounts[tag].current - (replaced ? old.nbytes : 0);
-      if (charge.nbytes > minus(tag->limit, held)) return tag;
-    }
+    for (const Tag* tag : charge.tags->tags)
+      if (over_budget(tag, charge.nbytes, old)) return tag;
     return nullptr;
   }
 
