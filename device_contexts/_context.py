@@ -63,9 +63,11 @@ class DeviceContext(ContextBase):
         self, nbytes: int = 0, *, tag: str | None = None, max_nbytes: int | None = None
     ) -> memory.Buffer:
         """A Buffer for this context's stream. With `max_nbytes` it grows in place."""
-        return memory.Buffer(
+        buffer = memory.Buffer(
             self.place, nbytes, stream=self._alloc_stream, tag=tag, max_nbytes=max_nbytes
         )
+        buffer._take_on_current_stream()
+        return buffer
 
     def new_stream(self, priority: int = 0) -> memory.Stream:
         """Another stream on this device. A lower priority is more urgent."""

@@ -7,6 +7,7 @@ its docstring says otherwise.
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from types import CodeType
@@ -84,9 +85,12 @@ def wrap_cuda_sharing(share: Callable[[Any, Any], tuple[Any, ...]]) -> None:
     storage._share_cuda_ = lambda self: share(self, original)
 
 
-def tensor_address(tensor: Any) -> int:
-    """Of its c10::TensorImpl."""
-    return int(tensor._cdata)
+def record_stream_below(keys: Any, tensor: Any, stream: Any) -> None:
+    """torch's own kernel, for one that stands at the dispatch key BackendSelect."""
+    import torch
+
+    below = keys & _native()._dispatch_keyset_full_after(_native().DispatchKey.BackendSelect)
+    torch.ops.aten.record_stream.default.redispatch(below, tensor, stream)
 
 
 def has_storage(tensor: object) -> bool:
@@ -97,18 +101,40 @@ def new_storage(cls: type, *args: Any, **options: Any) -> Any:
     return _native().StorageBase.__new__(cls, *args, **options)
 
 
-def version_incrementer() -> Callable[[tuple[Any, ...]], None]:
-    """What tells autograd that some tensors were written."""
-    increment: Callable[[tuple[Any, ...]], None] = _native()._increment_version
-    return increment
+class TensorCalls:
+    """For the native handles. None of these runs Python, so torch.compile has nothing to trace."""
+
+    def __init__(self) -> None:
+        native = _native()
+        self.tensor_address = native.TensorBase._cdata.__get__
+        self.tensor_uses = native.TensorBase._use_count
+        self.base = native.TensorBase._base.__get__
+        # These two make no Python object for the storage, which would count as a user for good.
+        self.storage_address = native._storage_address
+        self.storage_uses = native._storage_Use_Count
+        self.version = native.TensorBase._version.__get__
+        self.increment_version = native._increment_version  # of a tuple of tensors
+        self.set_versions = native._autograd._unsafe_set_version_counter
+        self.without_torch_function = native.DisableTorchFunction
+        # An autograd node has an attribute with this prefix for what it has saved. Reading one
+        # calls no unpack hook.
+        self.saved_prefix = "_raw_saved_"
 
 
-def storage_readers() -> tuple[Callable[[Any], int], Callable[[int], int]]:
-    """From a tensor to the address of its storage, and from that to the count of its users.
+def before_copying_storages(prepare: Callable[[Any], None]) -> None:
+    """Have `prepare(tensor)` called before its whole storage is pickled, saved or deep-copied."""
+    import torch
 
-    Neither makes the storage's Python object, which would count as one for good.
-    """
-    return _native()._storage_address, _native()._storage_Use_Count
+    def wrapped(original: Callable[..., object]) -> Callable[..., object]:
+        @functools.wraps(original)
+        def method(self: Any, *args: Any, **options: Any) -> object:
+            prepare(self)
+            return original(self, *args, **options)
+
+        return method
+
+    for name in ("__reduce_ex__", "__deepcopy__"):
+        setattr(torch.Tensor, name, wrapped(getattr(torch.Tensor, name)))
 
 
 @contextlib.contextmanager

@@ -34,6 +34,7 @@ OUTSIDE_THE_LOCK(mmap)
 OUTSIDE_THE_LOCK(munmap)
 OUTSIDE_THE_LOCK(mremap)
 OUTSIDE_THE_LOCK(madvise)
+OUTSIDE_THE_LOCK(mprotect)
 OUTSIDE_THE_LOCK(open)
 OUTSIDE_THE_LOCK(pthread_create)
 OUTSIDE_THE_LOCK(pthread_join)
@@ -57,7 +58,10 @@ class FailingPages final : public PageSource {
     return host_.release(segment, ticket);
   }
   bool commit(Range) override { return ++calls_ % 13; }
-  void decommit(Range range) override { host_.decommit(range); }
+  Segment extend(u64 end, u64 size) override {
+    return ++calls_ % 3 ? host_.extend(end, size) : Segment{};
+  }
+  bool decommit(Range range) override { return host_.decommit(range); }
   bool can_move() const override { return true; }
   bool move(Range from, u64 to) override { return ++calls_ % 7 && host_.move(from, to); }
   void prepare(Range range, bool huge_pages) override { host_.prepare(range, huge_pages); }

@@ -153,6 +153,7 @@ def test_torch_streams_are_accepted(cpu, stream):
 
 def test_a_tensor_that_a_failed_resize_left_too_large_is_refused(cpu):
     tensor = memory.Buffer(cpu).alloc(16)
+    tensor.numpy()  # after which torch resizes no tensor
     with pytest.raises(RuntimeError, match="not resizable"):
         tensor.resize_(4096)
     with pytest.raises(memory.InvalidValueError, match="its block of 16 bytes"):

@@ -200,15 +200,13 @@ def test_a_saved_or_pickled_tensor_holds_its_own_bytes_alone(place, export):
     assert copy.deepcopy(tensor).untyped_storage().nbytes() == 40
 
 
-def test_sharing_one_export_leaves_the_others_on_the_block(place):
+def test_sharing_an_export_moves_its_aliases_and_leaves_the_others_on_the_block(place):
     block = filled(place, bytes(64))
-    exports = [block.tensor(torch.int32, (4, 4)) for _ in range(4)] + [block.tensor(torch.uint8)]
-    shared = exports.pop(1).share_memory_()
-    shared.fill_(5)
-    memory.copy(block, b"\1")
-    assert [(each.data_ptr(), each.flatten()[0]) for each in exports] == [(block.ptr, 1)] * 4
-    del shared, exports
-    assert [block.tensor(torch.int32, (4, 4)).data_ptr() for _ in range(3)] == [block.ptr] * 3
+    shared, alias, other = (block.tensor(torch.uint8, 16, offset) for offset in (0, 8, 32))
+    shared.share_memory_().fill_(5)
+    assert (alias.data_ptr() - shared.data_ptr(), alias[0]) == (8, 5)
+    assert (other.data_ptr(), block.tensor(torch.int32).data_ptr()) == (block.ptr + 32, block.ptr)
+    assert (shared.data_ptr() == block.ptr) == (place.kind == "shared")
 
 
 @pytest.mark.parametrize(
@@ -244,11 +242,6 @@ def test_a_collected_owners_callback_still_waits_for_a_tensor(cpu):
     assert (log, read(tensor)) == ([], b"abc")
     del tensor
     assert (log, allocated()) == ([1], 0)
-
-
-def test_exports_cannot_grow_over_their_neighbours(cpu):
-    with pytest.raises(RuntimeError, match="not resizable"):
-        memory.alloc(cpu, 64).tensor(torch.uint8).resize_(65)
 
 
 def test_a_buffer_reallocates_only_to_grow(place):

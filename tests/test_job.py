@@ -370,3 +370,25 @@ def test_bad_options_are_named(options):
     ((name, value),) = options.items()
     with pytest.raises(memory.InvalidValueError, match=f"{name} .*{value}"):
         memory.init(**options)
+
+
+def test_jobs_that_were_left_do_not_stay_mapped_and_no_thread_reads_one_that_has_gone():
+    child("""
+        import threading, memory
+        from memory.services.job import job_headroom
+        stop = threading.Event()
+
+        def ask():
+            while not stop.is_set():
+                job_headroom()
+
+        (thread := threading.Thread(target=ask)).start()
+        for _ in range(300):
+            memory.init(job_limit="8GiB")
+            memory.shutdown()
+        stop.set()
+        thread.join()
+        memory.init(job=True)
+        memory.shutdown()
+        assert "memfd:device-memory" not in open("/proc/self/maps").read()
+    """)

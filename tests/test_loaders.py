@@ -2,8 +2,10 @@
 
 import gc
 import multiprocessing
+import os
 import threading
 import time
+from multiprocessing.reduction import ForkingPickler
 
 import loader_cases as cases
 import numpy as np
@@ -95,7 +97,7 @@ def test_default_collation_under_each_start_method(method, persistent):
 
 def test_a_custom_collate_function_keeps_strides_aliases_and_arrays():
     batch = same_as_torch(lambda: loader(range(12), collate_fn=cases.oddities))[0].inside
-    assert all(map(is_on_shared, (*batch["aliases"], *batch["arrays"][:5], batch["parameter"])))
+    assert all(map(is_on_shared, (*batch["aliases"], batch["parameter"])))
 
 
 @pytest.mark.parametrize("batch_size", [None, 3])
@@ -368,3 +370,78 @@ def test_transformers_trainer_reaches_the_same_weights(tmp_path):
     assert places == {"shared"}
     memory.uninstall()
     assert torch.equal(ours, train())
+
+
+def test_a_later_fork_has_its_own_copy_of_an_array_and_shares_a_tensor():
+    def epochs():
+        ready = [(np.full(4096, 8.0), torch.full((4096,), 8.0)) for _ in range(2)]
+        cache = list(loader(ready, None, collate_fn=lambda pair: pair))
+
+        def dimmed(i):
+            for each in cache[i]:
+                each *= 0.5
+            return [float(each.mean()) for each in cache[i]]
+
+        return [list(loader(Items(2, dimmed), None)) for _ in range(3)]
+
+    ours = epochs()
+    memory.uninstall()
+    assert ours == epochs() == [[[4, 4]] * 2, [[4, 2]] * 2, [[4, 1]] * 2]
+
+
+@pytest.mark.parametrize("kind", ["arrays", "file_system"])
+def test_kept_batches_cost_no_descriptor_where_torchs_cost_none(kind):
+    child(
+        f"""
+        import resource, numpy, memory, torch
+        from helpers import eventually, shared_files
+        resource.setrlimit(resource.RLIMIT_NOFILE, (48, 48))
+        memory.init()
+        memory.install(loaders=True)
+        torch.multiprocessing.set_sharing_strategy("file_system")
+        data = numpy.arange(2048.0).reshape(4, 512)
+        collate = numpy.stack if {kind!r} == "arrays" else None
+        loader = torch.utils.data.DataLoader(data, 2, num_workers=2, collate_fn=collate, timeout=60)
+        kept = [batch for _ in range(40) for batch in loader]
+        assert (numpy.concatenate(kept) == numpy.tile(data, (40, 1))).all()
+        assert eventually(lambda: not shared_files())
+    """,
+        env={"PYTHONWARNINGS": "ignore"},
+    )
+
+
+def test_a_kept_batch_with_no_descriptor_is_still_forwarded_and_then_freed(monkeypatch):
+    monkeypatch.setattr(torch.multiprocessing, "_sharing_strategy", "file_system")
+    before = len(shared_files())
+    kept = list(loader(Items(2, cases.megabyte), 1))
+    array = kept[0].numpy()
+    assert eventually(lambda: len(shared_files()) <= before)
+    monkeypatch.setattr(torch.multiprocessing, "_sharing_strategy", "file_descriptor")
+    again = list(loader(kept, None))
+    ForkingPickler.loads(ForkingPickler.dumps(kept[0])).add_(5)
+    assert [each[0, -1] for each in (*again, *kept, array)] == [0, 1, 5, 1, 0]
+    del kept, again, array
+    assert eventually(lambda: allocated("shared") == 0)
+
+
+def test_under_named_files_a_forwarded_batch_outlives_its_sender(monkeypatch):
+    monkeypatch.setattr(torch.multiprocessing, "_sharing_strategy", "file_system")
+    queue = multiprocessing.Queue()
+    forward = lambda: [queue.put(batch) for batch in loader(torch.arange(6.0), 2)]  # noqa: E731
+    (process := multiprocessing.get_context("fork").Process(target=forward)).start()
+    process.join(60)
+    assert [queue.get(timeout=60).tolist() for _ in range(3)] == [[0, 1], [2, 3], [4, 5]]
+
+
+def test_a_batch_grows_without_reaching_the_next():
+    first, second = loader(Items(2, lambda i: torch.full((16,), i)), 1, num_workers=1)
+    first.resize_(MiB)[16:] = 9
+    assert (first[:16].tolist(), second.tolist()) == ([0] * 16, [[1] * 16])
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="calls chroot")
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_worker_that_confines_itself_still_sends_arrays(tmp_path):
+    data = np.arange(4096.0).reshape(4, -1)
+    made = loader(data, 2, collate_fn=np.stack, worker_init_fn=lambda _: os.chroot(tmp_path))
+    assert (np.concatenate(list(made)) == data).all()

@@ -1,9 +1,11 @@
 """The place `shared`: who holds a block, and what is left when they have gone."""
 
 import gc
+import mmap
 import multiprocessing
 import os
 import pickle
+import subprocess
 import time
 from multiprocessing.reduction import ForkingPickler
 
@@ -23,6 +25,7 @@ from helpers import (
     read,
     reserved,
     shared_files,
+    unsanitized,
 )
 
 import device_contexts
@@ -421,3 +424,123 @@ def test_a_job_that_has_dropped_its_privileges_shares_with_itself():
         other(peers.keep, filled("shared", b"abc"))
         assert other(peers.read_all) == [b"abc"]
     """)
+
+
+def test_a_message_that_is_read_again_takes_no_other_messages_hold():
+    block = filled("shared", DATA)
+    messages = [bytes(ForkingPickler.dumps(block)) for _ in range(2000)]
+    del block
+    for message in messages:
+        assert pickle.loads(message).nbytes == len(DATA)
+        with pytest.raises(memory.StateError, match="read before"):
+            pickle.loads(message)
+    assert allocated("shared") == 0
+
+
+def _close_descriptors_and_read(kept, wait):
+    """In a fork, which gives what it reads as its status."""
+    if pid := os.fork():
+        return pid
+    os.dup2(wait, 0)
+    os.closerange(3, 65536)
+    os.read(0, 1)
+    os._exit(read(kept[0]) != DATA)
+
+
+@pytest.mark.parametrize("owner", ["this process", "another"])
+def test_a_fork_that_closes_its_descriptors_stays_a_holder_until_it_ends(peer, owner):
+    other, (wait, go) = peer(), os.pipe()
+    if owner == "another":
+        other(peers.make, len(DATA))
+    kept = [other(peers.give) if owner == "another" else memory.alloc("shared", len(DATA))]
+    memory.copy(kept[0], DATA)
+    pid = _close_descriptors_and_read(kept, wait)
+    time.sleep(0.2)
+    kept.clear()
+    held = lambda: other(_counted) if owner == "another" else allocated("shared")  # noqa: E731
+    churn()
+    assert held() == len(DATA)
+    os.write(go, b".")
+    assert os.waitpid(pid, 0)[1] == 0
+    assert eventually(lambda: held() == 0)
+
+
+def test_an_owner_that_closes_its_descriptors_keeps_its_blocks_and_can_free_their_pages():
+    child("""
+        import os, time, memory, peers
+        from helpers import MiB, filled, read, shared_files, status
+        memory.init()
+        other = peers.Peer("fork")
+        other(peers.keep, filled("shared", b"a"))
+        mine, dropped = filled("shared", b"b" * MiB), filled("shared", bytes(32 * MiB))
+        (ours,) = [fd for fd in range(3, 50) if "memfd" in os.path.realpath(f"/proc/self/fd/{fd}")]
+        os.close(ours)
+        time.sleep(0.2)
+        del dropped
+        memory.release("shared")
+        assert read(mine) == b"b" * MiB and sum(shared_files(other.process.pid)) < 4 * MiB
+    """)
+
+
+REFUSES_HOLES = """
+#include <errno.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+int fallocate(int fd, int mode, off_t at, off_t size) {
+  return mode ? (errno = EOPNOTSUPP, -1) : syscall(SYS_fallocate, fd, mode, at, size);
+}
+int fallocate64(int fd, int mode, off_t at, off_t size) { return fallocate(fd, mode, at, size); }
+int madvise(void* at, size_t size, int advice) {
+  return advice == REFUSED ? (errno = ENOSYS, -1) : syscall(SYS_madvise, at, size, advice);
+}
+"""
+
+
+@unsanitized
+@pytest.mark.parametrize(("refused_advice", "left"), [(-1, 0), (mmap.MADV_REMOVE, 64)])
+def test_pages_that_the_system_keeps_still_count(tmp_path, refused_advice, left):
+    """gVisor punches no holes."""
+    (tmp_path / "hook.c").write_text(REFUSES_HOLES)
+    command = ["cc", f"-DREFUSED={refused_advice}", "-shared", "-fPIC", "hook.c", "-o", "hook.so"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    code = """
+        import memory
+        from helpers import MiB, reserved, shared_files
+        memory.init()
+        kept = memory.alloc("shared", 4096)
+        memory.alloc("shared", 64 * MiB)
+        figures = memory.release("shared"), reserved("shared"), sum(shared_files())
+        memory.alloc("shared", 64 * MiB)
+        print(*(each // MiB for each in (*figures, reserved("shared"))))
+    """
+    printed = child(code, env={"LD_PRELOAD": str(tmp_path / "hook.so")})
+    assert printed == f"{64 - left} {left} {left} 64"
+
+
+def test_a_handle_may_be_freed_as_soon_as_it_is_on_a_queue():
+    queue = multiprocessing.Queue()
+    queue.put(bytes(MiB))  # which keeps the queue's thread busy
+    with filled("shared", DATA) as block, memory.Buffer("shared", 5) as buffer:
+        queue.put({"block": block, "buffer": buffer})
+    with pytest.raises(memory.FreedError):
+        block.view()
+    churn()
+    queue.get(timeout=60)
+    got = queue.get(timeout=60)
+    assert (read(got["block"]), type(got["buffer"])) == (DATA, memory.Buffer)
+    del got
+    assert eventually(lambda: allocated("shared") == 0)
+
+
+def _add_the_first_to_the_second(kept):
+    try:
+        kept[1].add_(kept[0])
+    except RuntimeError as error:
+        return str(error)
+
+
+def test_tensors_that_arrive_apart_are_aliases_where_they_overlap(peer):
+    other, block = peer(), memory.alloc("shared", 400)
+    for offset in (4, 0):
+        other(peers.keep, block.tensor(torch.int32, 50, offset))
+    assert "single memory location" in other(_add_the_first_to_the_second)

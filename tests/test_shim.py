@@ -120,8 +120,18 @@ def test_without_the_shim_the_error_says_what_to_do_and_all_else_works(env, advi
 
 
 def test_with_no_compiler_tensors_come_through_python_and_pass_the_same_tests(tmp_path):
-    files = [ROOT / "tests" / f"test_{name}.py" for name in ("handles", "buffer_growth", "copy")]
-    arguments = ("-q", "-x", "-p", "no:cacheprovider", "-k", "not no_python and not from_the_shim")
+    files = [
+        ROOT / "tests" / f"test_{name}.py"
+        for name in ("handles", "exports", "buffer_growth", "copy", "max_nbytes")
+    ]
+    arguments = (
+        "-q",
+        "-x",
+        "-p",
+        "no:cacheprovider",
+        "-k",
+        "not (no_python or from_the_shim or inductor)",
+    )
     env = {"CXX": "no-such-compiler", "TEST_SHIM_CACHE": ""}
     result = python("-m", "pytest", *arguments, *files, env=env, cwd=tmp_path)
     assert result.returncode == 0, result.stdout[-3000:]

@@ -287,3 +287,126 @@ def test_a_back_ends_own_stream_is_kept_until_its_work_is_done(cpu):
     done.set()
     memory.alloc("pinned", 1)  # any call that polls
     assert (stream(), reserved("toy")) == (None, 0)
+
+
+def write_later(stream, block, byte):
+    """As a kernel does, holding nothing."""
+    stream.launch(ctypes.memset, block.ptr, byte, block.nbytes)
+
+
+@pytest.mark.parametrize("name", ["sim:0", "pinned", "cpu"])
+@pytest.mark.parametrize("end", ["src", "dst"])
+def test_a_queued_copy_waits_for_the_stream_that_a_block_belongs_to(ctx, name, end):
+    third, side, other = paused(ctx), ctx.new_stream(), filled(ctx.place, b"\1")
+    write_later(third, block := memory.alloc(name, 1, stream=third), 7)
+    event = memory.copy(*((other, block) if end == "src" else (block, other)), stream=side)
+    assert not eventually(event.query, 0.05)
+    third.resume()
+    event.synchronize()
+    assert read(block) == read(other) == (b"\7" if end == "src" else b"\1")
+
+
+@pytest.mark.parametrize("queued", [False, True])
+@pytest.mark.parametrize("name", ["sim:0", "pinned"])
+@pytest.mark.parametrize("hazard", ["read after write", "write after read", "write after write"])
+def test_our_copies_of_the_same_bytes_keep_their_order(ctx, name, hazard, queued):
+    first, second = ctx.new_stream(), ctx.new_stream() if queued else None
+    block, earlier, later = (
+        filled(at, data) for at, data in ((name, b"0"), ("sim", b"1"), ("cpu", b"2"))
+    )
+    first.launch(time.sleep, 0.05)
+    memory.copy(*((earlier, block) if hazard.endswith("read") else (block, earlier)), stream=first)
+    memory.copy(*((later, block) if hazard.startswith("read") else (block, later)), stream=second)
+    ctx.synchronize()
+    expected = {"read after write": b"111", "write after read": b"202", "write after write": b"212"}
+    assert read(block) + read(earlier) + read(later) == expected[hazard]
+
+
+def test_copies_of_other_bytes_and_two_reads_still_overlap(ctx):
+    first, second, block = paused(ctx), ctx.new_stream(), filled(ctx.place, b"abcd")
+    memory.copy(block, b"x", stream=first)
+    memory.copy(bytearray(1), block.view(2, 1), stream=first)
+    events = [
+        memory.copy(block, b"y", dst_offset=1, stream=second),
+        memory.copy(bytearray(1), block.view(2, 1), stream=second),
+    ]
+    assert eventually(lambda: all(each.query() for each in events))
+    first.resume()
+
+
+READERS = {
+    "buffer": lambda block: bytes(block.view()),
+    "dlpack": lambda block: np.from_dlpack(block).tobytes(),
+    "tensor": lambda block: block.tensor(None).numpy().tobytes(),
+}
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_the_host_reads_any_block_once_our_copy_has_written_it(ctx, reader):
+    side, block = ctx.new_stream(), filled("pinned", b"old")
+    side.launch(time.sleep, 0.05)
+    memory.copy(block, filled(ctx.place, b"new"), stream=side)
+    assert READERS[reader](block) == b"new"
+
+
+def test_a_dlpack_copy_waits_for_the_blocks_stream(ctx):
+    side = ctx.new_stream()
+    block = filled(ctx.place, b"\0", stream=side)
+    side.launch(time.sleep, 0.05)
+    write_later(side, block, 7)
+    assert np.from_dlpack(block, copy=True).tolist() == [7]
+
+
+WORKSPACES = {
+    "empty": lambda ctx: ctx.empty(100),
+    "buffer": lambda ctx: ctx.buffer(100).tensor(None),
+    "alloc": lambda ctx: ctx.buffer().alloc(100),
+}
+
+
+@pytest.mark.parametrize("how", WORKSPACES)
+def test_a_contexts_tensor_is_safe_on_the_current_stream_too(ctx, how):
+    ctx.stream.pause()
+    with ctx.buffer(100) as last_holder:
+        write_later(ctx.stream, last_holder, 9)
+    with ctx.new_stream() as other:
+        ptr = (tensor := WORKSPACES[how](ctx)).data_ptr()
+        other.launch(ctypes.memset, ptr, 1, 100)
+        assert not eventually(other.record_event().query, 0.05)
+        ctx.stream.resume()
+        other.synchronize()
+        assert tensor.tolist() == [1] * 100
+        other.pause()
+        other.launch(int)
+    del tensor
+    assert ctx.empty(100).data_ptr() != ptr
+    other.resume()
+
+
+def test_a_workspace_waits_for_the_stream_that_had_it_last(ctx):
+    scratch = ctx.buffer(4)
+    with paused(ctx) as other:
+        other.launch(scratch.alloc(4).fill_, 1)
+    ctx.stream.launch(scratch.alloc(4).fill_, 2)
+    assert not eventually(ctx.stream.record_event().query, 0.05)
+    other.resume()
+    ctx.synchronize()
+    assert read(scratch) == b"\2" * 4
+
+
+@pytest.mark.parametrize("strategy", ["pool", "direct"])
+def test_exported_pinned_blocks_do_not_pile_up_behind_a_slow_stream(strategy):
+    memory.init(sim_devices=1, strategy={"pinned": strategy})
+    with paused(device_contexts.get()) as slow:
+        threading.Timer(0.5, slow.resume).start()
+        for _ in range(200):
+            memory.alloc("pinned", 2 * MiB).tensor(None)
+    assert 60 * MiB < memory.stat_peak("reserved", "pinned") < 100 * MiB
+
+
+def test_they_are_refused_behind_one_that_never_goes_on(ctx, monkeypatch):
+    monkeypatch.setattr("memory.backends.pending._PATIENCE_SECONDS", 0.1)
+    with paused(ctx) as stuck, pytest.raises(memory.OutOfMemoryError, match="paused or failing"):
+        for _ in range(200):
+            memory.alloc("pinned", 2 * MiB).tensor(None)
+    stuck.resume()

@@ -1,12 +1,13 @@
 import asyncio
 import contextvars
+import os
 import signal
 import time
 
 import numpy as np
 import pytest
 import torch
-from helpers import MiB, python_frames, together
+from helpers import MiB, python_frames, status, together
 
 import memory
 
@@ -256,3 +257,27 @@ def test_a_function_may_be_decorated_before_init_and_fails_at_its_call():
     with scope:
         _held = load(60), next(steps())
     assert current() == {"later": 67, "early": 60, "steps": 7}
+
+
+def test_idle_names_are_forgotten_and_those_that_matter_are_kept(sim):
+    memory.tag("budget", limit=5)
+    live = memory.alloc(sim, 7, tag="live")
+    with memory.record() as trace:
+        memory.alloc(sim, 9, tag="recorded")
+    with memory.tag("open"):
+        before = status("VmRSS")
+        for i in range(100_000):
+            memory.alloc(sim, 1 + (i == 0), tag="busy")
+            with memory.tag(f"request {i}", limit=100):
+                memory.alloc(sim if i % 2 else "cpu", 64, tag="layer")
+            memory.tag(f"request {i}", limit=None)
+        grown = status("VmRSS") - before
+    stats = memory.tag_stats(sim)
+    assert len(stats) < 6000 and (grown < 20 * MiB or "ASAN_OPTIONS" in os.environ)
+    assert (stats["live"].current, stats["busy"].peak) == (live.nbytes, 2)
+    assert (stats["request 99999"], "request 1" in stats) == ((0, 64, None), False)
+    assert not [name for name in stats if name[:7] == "request" and int(name[8:]) % 2 == 0]
+    events = [event for each in trace.snapshot()["device_traces"] for event in each]
+    assert {tuple(each["tags"]) for each in events if each["action"] == "alloc"} == {("recorded",)}
+    with pytest.raises(memory.OutOfMemoryError, match="tag 'budget'"):
+        memory.alloc(sim, 6, tag="budget")

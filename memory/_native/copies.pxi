@@ -21,8 +21,14 @@ cdef int direction_of(Operand dst, Operand src) noexcept:
     return WITHIN_DEVICE if apart and dst.cuda_index == src.cuda_index >= 0 else 0
 
 
-cdef bint belongs_elsewhere(Operand end, stream) noexcept:
-    return end.lease is not None and end.lease.stream is not None and end.lease.stream is not stream
+cdef bint must_wait(Operand end, bint writes, stream, current) except -1:
+    """For another stream than these two: the block's own, or one with a copy on these bytes."""
+    if end.lease is None:
+        return False
+    own = end.lease.host_stream if end.lease.stream is None else end.lease.stream
+    if own is not None and own is not stream and own is not current:
+        return True
+    return end.lease.queued is not None and end.copies_ahead(writes, stream) is not None
 
 
 @cython.final
@@ -50,7 +56,7 @@ cdef class DeviceCopies:
         if raw_ahead is None or raw_ahead.is_capturing():
             return self.general.route(dst, src, stream)
         if stream is None:
-            if belongs_elsewhere(dst, ahead) or belongs_elsewhere(src, ahead):
+            if must_wait(dst, True, ahead, ahead) or must_wait(src, False, ahead, ahead):
                 return self.general.route(dst, src, stream)
             raw_ahead.copy(dst.address, src.address, src.nbytes, direction)
             raw_ahead.synchronize()
@@ -63,11 +69,15 @@ cdef class DeviceCopies:
             raw = lead._raw
         if raw is None or raw.index != raw_ahead.index or raw.is_capturing():
             return self.general.route(dst, src, stream)
+        if must_wait(dst, True, lead, ahead) or must_wait(src, False, lead, ahead):
+            self.general.wait_for_blocks(lead, dst, src, True)
         self.poller.now_and_then()
         if raw is not raw_ahead:
             raw.wait(raw_ahead.record())
         raw.copy(dst.address, src.address, src.nbytes, direction)
         event = raw.record()
+        dst.note_queued(lead, event, True)
+        src.note_queued(lead, event, False)
         self.keep_alive(dst, lead, current.device, event)
         self.keep_alive(src, lead, current.device, event)
         return event
@@ -87,7 +97,7 @@ cdef class DeviceCopies:
             if end.lease.stream is stream:
                 return 0
             end.lease.use_on(stream)
-            if not end.lease.in_torch_storage:
+            if not end.lease.torch_orders:
                 return 0
         if not (stream._torch_records and end.record_with_torch(device, stream._id)):
             if end.nbytes >= WORTH_A_POLL:

@@ -70,7 +70,10 @@ cdef extern from "core/ledger.hpp" namespace "dm" nogil:
         Totals read_totals()
         vector[Account] read_accounts() except +
         void reset_peaks()
+        void close_account(Tag*)
 
+    cbool is_referenced(TagSet&)
+    atomic[u32] tag_readers
     const TagSet* thread_tags
     const TagSet* current_tags()
     atomic[cbool] tags_in_use
@@ -99,7 +102,7 @@ cdef extern from "core/host_pages.hpp" namespace "dm" nogil:
         const u64 page_size
         cbool release(Segment&, Block* ticket)
         cbool commit(Range)
-        void decommit(Range)
+        cbool decommit(Range)
 
     enum class HugePages:
         Auto
@@ -108,7 +111,9 @@ cdef extern from "core/host_pages.hpp" namespace "dm" nogil:
 
     cppclass HostPages(PageSource):
         HostPages(HugePages) except +
-        u64 map(u64 size)
+        u64 map_closed(u64 size)
+        cbool open(Range)
+        void close(Range)
 
     cppclass MadeUpPages(PageSource):
         MadeUpPages(u64 capacity) except +
@@ -271,7 +276,7 @@ cdef extern from "core/fork.hpp" namespace "dm" nogil:
         void end()
 
     cppclass JobTable:
-        u64 set_limit(u64, cbool may_raise, cbool is_ceiling)
+        pass
 
     cppclass ProcessFigures:
         u32 pid
@@ -291,6 +296,7 @@ cdef extern from "core/fork.hpp" namespace "dm" nogil:
         int join(int descriptor, string& name) except +
         void leave()
         int descriptor()
+        u64 set_limit(u64, cbool may_raise, cbool is_ceiling)
         void rename(string&) except +
         JobFigures sample(cbool fullest) except +
 
@@ -309,7 +315,7 @@ cdef extern from "core/sharing.hpp" namespace "dm" nogil:
 
     cppclass Ticket:
         u64 token
-        u32 record, generation, seat, epoch
+        u32 record, generation, seat, epoch, slot, serial
 
     cppclass Hold:
         Hold() except +
@@ -317,8 +323,8 @@ cdef extern from "core/sharing.hpp" namespace "dm" nogil:
         Block* block
         cbool is_sole()
         cbool allocate(SharedPages&, u64 nbytes, Reach) except +
-        Ticket send(int& descriptor)
-        int receive(Ticket&, int descriptor, Pool& counting) except +
+        int send(Ticket&, int& descriptor)
+        int receive(Ticket&, int descriptor, Pool& counting, cbool may_be_sent) except +
 
     void collect_shared()
     void start_collector()

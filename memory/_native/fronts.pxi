@@ -13,7 +13,7 @@ cdef class BufferBase(Allocation):
         if nbytes > self.live().nbytes:
             self._grow_for_tensor(nbytes, dims, dtype)
             span_of(self.live().nbytes, 0, nbytes, "this Buffer")
-        tensor = self.make_tensor(dtype, dims, 0, nbytes)
+        tensor = self.make_tensor(dtype, dims, 0, nbytes, True)
         self.size = nbytes
         return tensor
 
@@ -32,7 +32,7 @@ cdef class ContextBase:
         if type(block) is Allocation:
             own = <Allocation>block
             if own.size == nbytes:
-                return own.make_tensor(dtype, dims, 0, nbytes)
+                return own.make_tensor(dtype, dims, 0, nbytes, True)
         return block.tensor(dtype, dims)
 
     def current_stream(self):

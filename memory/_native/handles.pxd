@@ -1,5 +1,5 @@
 cimport cython
-from libc.stdint cimport int64_t, uint64_t as u64
+from libc.stdint cimport int64_t, uint32_t, uint64_t as u64
 
 
 cdef extern from "core/tensor_api.hpp" nogil:
@@ -14,18 +14,44 @@ cdef extern from "core/tensor_api.hpp" nogil:
         const int64_t* sizes
         int64_t offset
 
+    ctypedef struct Bytes "dm_bytes":
+        Device device
+        void* data
+        size_t nbytes
+        void* holder
+        void* allocator
+        void* allocation
+
+    ctypedef struct Aliases "dm_aliases":
+        void* storage
+        void* version
+
     ctypedef struct TensorApi "dm_tensor_api":
-        void (*release_borrowed)(void*) noexcept
-        void (*release_allocated)(void*) noexcept
-        void* (*tensor_at)(Device, void*, size_t, void*, const Layout*, void**) noexcept
-        void* (*tensor_in)(void*, const Layout*, void**) noexcept
-        void (*bump_version)(void**) noexcept
-        void (*drop_version)(void**) noexcept
-        void* (*allocate)(void*, Device, int64_t, size_t, void*, u64*) noexcept nogil
-        void (*drop_storage)(void*) noexcept
-        size_t (*storage_users)(void*, void**) noexcept
-        bint (*is_recordable)(void*) noexcept
-        bint (*record_stream)(void*, Device, int64_t) noexcept
+        void (*release)(void*) noexcept
+        void (*before_move)() noexcept
+        void (*before_refused_move)() noexcept
+        void* (*tensor_at)(const Bytes*, const Layout*, Aliases*) noexcept
+        void* (*tensor_in)(Aliases*, const Layout*) noexcept
+        bint (*lock)(Aliases*, const void*) noexcept
+        void (*unlock)(Aliases*) noexcept
+        void (*forget)(Aliases*) noexcept
+        void (*set_nbytes)(Aliases*, size_t) noexcept
+        bint (*is_resizable)(Aliases*) noexcept
+        void (*fix_size)(Aliases*) noexcept
+        size_t (*storage_users)(Aliases*, void**) noexcept
+        bint (*set_asleep)(Aliases*, const char*, void*) noexcept
+        void (*move_tensor)(void*, Aliases*, Aliases*, int64_t) noexcept
+        void (*release_holder)(Aliases*) noexcept
+        bint (*has_tensor)(Aliases*, void*) noexcept
+        bint (*reshape)(void*, const Layout*) noexcept
+        uint32_t (*version)(Aliases*) noexcept
+        void (*set_version)(Aliases*, uint32_t) noexcept
+        void (*bump_version)(Aliases*) noexcept
+        void (*share_version)(Aliases*, Aliases*) noexcept
+        void* (*allocate)(void*, Device, int64_t, size_t, u64*) noexcept nogil
+        void (*free)(void*) noexcept
+        bint (*record_allocation)(void*, Device, int64_t) noexcept
+        bint (*record_storage)(void*, Device, int64_t) noexcept
         int64_t (*current_stream)(Device) noexcept
         int (*scalar_type_of)(void*) noexcept
         void* (*allocator_of)(void*) noexcept
@@ -49,6 +75,11 @@ cdef class Source:
     cdef readonly bint host_visible
     cdef bint stream_ordered, addressable
     cdef Device device  # of its tensors, if the shim can make them
+    cdef void* allocator  # torch's for that device, once it has been needed
+    cdef object reuse
+    cdef public object before_free  # None, or what to call with a handle at its `free`
+    cdef int64_t stream_id  # torch's number for the stream of its blocks, or NO_STREAM
+    cdef bint has_exported, has_unrecordable
     cdef bint is_device_on_cpu(self) noexcept
     cdef void take_back(self, Lease lease) noexcept
 
@@ -60,38 +91,50 @@ cdef class Lease:
     cdef readonly Source source
     cdef readonly object owner, stream
     cdef readonly list streams
-    cdef public object host_order  # of a host block that was made for a stream
-    # If the block is a storage of torch's own, that holds the lease. The lease then has a pointer
-    # to it, or without the shim a weak reference.
-    cdef readonly bint in_torch_storage
-    cdef void* torch_storage
+    cdef public bint torch_orders  # torch's allocator keeps it from reuse under recorded streams
+    cdef public object host_stream  # of a host block that was made for one
+    cdef public object last_stream  # the last that took it as a workspace, if not its own
+    cdef int64_t last_stream_id  # torch's number for that, or for its own
+    cdef list queued  # of QueuedCopy
+    # On a device with no addresses the block is a storage of torch's own, which holds the lease.
     cdef object weak_storage
-    cdef void* version  # the version counter of the tensors that the shim has made
     cdef void* exports  # the block's Exports, borrowed, while it has one
+    # Its Extents, borrowed: the only one, or else a map of them.
+    cdef void* only_extent
+    cdef void* extents
+    cdef set retired_extents
     cdef list callbacks
-    cdef readonly bint exported
+    cdef readonly bint exported, asleep
     cdef bint indexed, borrowed
-    cdef public bint asleep
+    cdef bint plain  # its extents are PlainExtents
+    cdef bint unrecordable  # it has had a storage whose streams torch's allocator ignores
+    cdef public bint is_batch  # a DataLoader's worker made it
     cdef void note_export(self) except *
     cdef void check_awake(self) except *
     cpdef use_on(self, stream)
 
 
 @cython.final
+cdef class TorchAllocation:
+    cdef void* allocation
+    cdef readonly u64 address
+    cdef u64 nbytes
+    cdef Source source
+
+
+@cython.final
+cdef class QueuedCopy:
+    cdef readonly object stream, event
+    cdef u64 start, end  # addresses
+    cdef bint writes
+
+
+@cython.final
 cdef class Exports:
     cdef Lease lease
-    cdef void* torch_storage  # a claim on it
     cdef object anchor
-    cdef Py_ssize_t anchor_uses  # of a storage of torch's own, with no export alive
-    cdef dict templates  # (dtype, dims, offset) -> a list of them
-    cdef tuple last_key
-    cdef list last_templates
+    cdef Py_ssize_t anchor_uses  # of its storage, with no export alive
     cdef list callbacks
-    cdef list templates_for(self, dtype, tuple dims, u64 offset)
-    cdef object make_tensor(self, dtype, tuple dims, u64 offset)
-    cdef object new_template(self, dtype, tuple dims, u64 offset)
-    cdef bint drop_own_tensors(self) except -1
-    cdef void drop_storage(self) noexcept
 
 
 cdef class Handle:
@@ -101,7 +144,7 @@ cdef class Handle:
     cdef Lease held(self)
     cdef Lease live(self)
     cdef Exports shared(self)
-    cdef object make_tensor(self, dtype, tuple dims, u64 offset, u64 nbytes)
+    cdef object make_tensor(self, dtype, tuple dims, u64 offset, u64 nbytes, bint is_workspace)
 
 
 cdef class Allocation(Handle):
@@ -117,13 +160,14 @@ cdef class Operand:
     cdef readonly object tensor  # a tensor that holds the range, if there is one
     cdef readonly bint on_host
     cdef int cuda_index  # -1 unless it is known to be on a CUDA or ROCm device
-    cdef Exports exports  # which keeps a storage of torch's own
     cdef Py_buffer buffer
     cdef int of_handle(self, Handle handle) except -1
     cdef int of_tensor(self, tensor, str name, bint written) except -1
     cdef int of_buffer(self, value, str name, bint written) except -1
     cdef int note_write(self) except -1
     cdef int narrow(self, offset, nbytes, str name, str offset_name) except -1
+    cpdef list copies_ahead(self, bint writes, stream)
+    cpdef note_queued(self, stream, event, bint writes)
     cdef bint record_with_torch(self, Device device, int64_t stream) except -1
 
 
@@ -131,6 +175,7 @@ cdef TensorApi* shim() except? NULL
 cdef TensorApi* shim_if_loaded() noexcept
 cdef object shim_failure()
 cdef Allocation new_allocation(Source source, stream)
+cdef void* device_allocator(Source source) except? NULL
 cpdef Allocation handle_at(u64 address)
 cdef u64 as_size(value, str name) except? 0
 cpdef str check_tag_name(name)

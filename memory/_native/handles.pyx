@@ -12,16 +12,18 @@ from cpython.number cimport PyNumber_Index
 from cpython.object cimport Py_TYPE, PyObject, PyObject_TypeCheck, PyTypeObject
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from cpython.ref cimport Py_DECREF, Py_INCREF
-from cython.operator cimport dereference, predecrement
-from libc.stdint cimport int32_t, uint8_t, uint16_t, uint32_t
+from cython.operator cimport dereference, predecrement, preincrement
+from libc.stdint cimport int32_t, uint8_t, uint16_t
 from libc.string cimport memmove, strchr
 from libcpp.map cimport map as ordered_map
 from libcpp.string cimport string
 from libcpp.vector cimport vector
 
+import gc
 import os
 import re
 import sys
+import threading
 import weakref
 
 from memory import _torch_private
@@ -35,6 +37,12 @@ cdef extern from *:
     bint is_running "Py_IsInitialized"() nogil
     object PyObject_Call(object, object, PyObject*)
     object PyMethod_New(object, object)
+    int Py_AddPendingCall(int (*)(void*) except -1, void*)
+    int PyGC_Disable()
+    int PyGC_Enable()
+
+cdef extern from "<malloc.h>":
+    size_t malloc_usable_size(void*)
 
 cdef extern from "core/numbers.hpp" namespace "dm":
     string format_size(u64)
@@ -130,6 +138,12 @@ cdef u64 span_of(u64 size, u64 offset, nbytes, str what) except? 0:
     return length
 
 
+include "ordering.pxi"
+include "extents.pxi"
+include "plain_extents.pxi"
+include "finding.pxi"
+include "regroup.pxi"
+include "sleep.pxi"
 include "exports.pxi"
 
 
@@ -160,19 +174,23 @@ cdef class Handle:
             self.exports, self.lease = exports, None
         return self.exports
 
-    cdef object make_tensor(self, dtype, tuple dims, u64 offset, u64 nbytes):
+    cdef object make_tensor(self, dtype, tuple dims, u64 offset, u64 nbytes, bint is_workspace):
         """A tensor of `nbytes` at `offset` in the block, all of which has been checked."""
         cdef Lease lease = self.live()
-        if lease.host_order is not None:
-            lease.host_order.wait_for_copy()
-        if lease.source.device.type == NO_DEVICE or lease.weak_storage is not None or not shim():
-            return self.shared().make_tensor(dtype, dims, offset)
-        lease = self.live()  # other threads have run, if the shim had to be built
-        lease.note_export()
-        if nbytes or lease.in_torch_storage:
-            return shim_tensor(lease, dtype, dims, offset, nbytes)
-        with torch_module.inference_mode(False):
-            return tensor_on(lease, dtype or torch_module.uint8, dims, offset)
+        if lease.stream is not None:
+            if is_workspace:
+                take_on_current_stream(lease)
+        elif lease.queued is not None:
+            wait_for_copies(lease, lease.address + offset, nbytes, True)
+        if lease.weak_storage is not None:
+            lease.note_export()
+            return view_of_anchor(self.shared().anchor, dtype, dims, offset)
+        if not nbytes:
+            return empty_tensor(lease, dtype, dims)
+        prepare_export(lease)
+        if self.live() is not lease:  # other threads may have run
+            return self.make_tensor(dtype, dims, offset, nbytes, is_workspace)
+        return export(lease, dtype, dims, offset, nbytes)
 
     @property
     def ptr(self):
@@ -220,19 +238,20 @@ cdef class Handle:
         start += self.offset
         if start % each:
             raise InvalidValueError(f"offset {start} in the block is not aligned for {dtype}")
-        return self.make_tensor(dtype, dims, start, nbytes)
+        return self.make_tensor(dtype, dims, start, nbytes, False)
 
     def __dlpack__(self, **options):
         cdef Lease lease = self.live()
-        wait_for_host_stream(lease)
-        tensor, backend = self.tensor(None), lease.source.backend
+        cdef u64 start = lease.address + self.offset
+        tensor, backend = bytes_for_dlpack(self), lease.source.backend
+        copies = copies_ahead(lease, start, self.size, True, None) if lease.queued else None
         with backend.use_device(lease.source.place.index or 0):  # torch exports only from there
-            return tensor.__dlpack__(**backend._order_dlpack_consumer(lease.stream, options))
+            return backend._export_dlpack(tensor, lease, copies or [], options)
 
     def __dlpack_device__(self):
         if self.live().source.host_visible:
             return (1, 0)  # pinned too: torch's CPU build rejects the pinned device type
-        return self.tensor(None).__dlpack_device__()
+        return bytes_for_dlpack(self).__dlpack_device__()
 
     def __reduce_ex__(self, protocol):
         raise InvalidTypeError(f"{self!r} cannot be pickled; copy it into a memory.Buffer")
@@ -258,7 +277,7 @@ cdef class View(Handle):
         cdef Lease lease = self.live()
         if not lease.source.host_visible:
             raise BufferError(f"the CPU cannot read memory on {self.place}; use memory.copy")
-        wait_for_host_stream(lease)
+        wait_on_host(lease, lease.address + self.offset, self.size, True)
         lease.note_export()
         PyBuffer_FillInfo(buffer, self, non_null(lease.address + self.offset), self.size, 0, flags)
 
@@ -269,6 +288,7 @@ cdef class View(Handle):
         if stream is None:
             raise AttributeError(f"__cuda_array_interface__ is for cuda, not for {self.place}")
         self.live().note_export()
+        lease.source.backend._note_unknown_consumer(lease)
         return {
             "version": 3,
             "shape": (self.size,),
@@ -288,7 +308,10 @@ cdef class Allocation(Handle):
 
     def free(self):
         """Drop this handle's claim. Views and tensors keep theirs. A repeat is harmless."""
-        cdef Lease _last = self.lease  # whatever its death runs sees this handle already freed
+        cdef Lease _last = self.lease if self.exports is None else self.exports.lease
+        if _last is not None and _last.source.before_free is not None:
+            call_quietly(_last.source.before_free, (self,))
+        # Whatever the death of these two runs sees this handle already freed.
         cdef Exports _exported = self.exports
         self.lease = None
         self.exports = None
@@ -311,8 +334,8 @@ cdef class Allocation(Handle):
         """Export views of `tensor`, whose storage from now on holds the lease."""
         cdef Exports exports = self.shared()
         storage = tensor.untyped_storage()
-        storage._memory_lease, exports.lease.weak_storage = exports.lease, weakref.ref(storage)
-        exports.anchor, exports.lease.in_torch_storage = tensor, True
+        storage._memory_holder, exports.lease.weak_storage = exports.lease, weakref.ref(storage)
+        exports.anchor = tensor
         import_torch()
         exports.anchor_uses = storage_uses(storage_address(tensor))
 
@@ -337,18 +360,22 @@ cdef class Allocation(Handle):
 
     cpdef bint _is_only_holder(self) except -1:
         """Whether no view, tensor, array or queued copy holds the block beside this handle."""
-        if self.exports is not None and references(<PyObject*>self.exports) == 1:
-            if not self.shared().drop_own_tensors():  # which may let other threads run
-                return False
+        cdef Lease lease = self.held()
+        cdef bint in_storage = lease.weak_storage is not None
         if self.exports is not None and references(<PyObject*>self.exports) > 1:
             return False
-        cdef Lease lease = self.held()
+        if in_storage and storage_uses(storage_of(self.exports.anchor)) > self.exports.anchor_uses:
+            return False
         # Ours, this variable's, and that of a storage of torch's own.
-        return references(<PyObject*>lease) == 2 + lease.in_torch_storage
+        return references(<PyObject*>lease) == 2 + in_storage
 
     def _note_overwritten(self):
         """Tells autograd that tensors which it has saved from this block are no longer good."""
-        note_overwritten(self.held())
+        note_overwritten(self.held(), 0, self.held().nbytes)
+
+    def _take_on_current_stream(self):
+        if self.held().stream is not None:
+            take_on_current_stream(self.held())
 
     def _set_size(self, nbytes):
         self.size = span_of(self.live().nbytes, 0, nbytes, "this block")
@@ -360,6 +387,7 @@ cdef Allocation new_allocation(Source source, stream):
     allocation.lease = Lease.__new__(Lease)
     allocation.lease.source = source
     allocation.lease.stream = stream
+    allocation.lease.last_stream_id = source.stream_id
     return allocation
 
 

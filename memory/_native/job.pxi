@@ -35,7 +35,7 @@ def name_process(str name):
 def set_job_limit(limit, bint may_raise, bint is_ceiling=False):
     """Gives the limit that holds now."""
     cdef u64 nbytes = core.UNLIMITED if limit is None else limit
-    return limit_or_none(core.job_table.load().set_limit(nbytes, may_raise, is_ceiling))
+    return limit_or_none(core.membership.set_limit(nbytes, may_raise, is_ceiling))
 
 
 def read_arrow_through(u64 function, u64 pool):

@@ -25,13 +25,6 @@ cdef Lease lease_around(u64 address):
     return lease if address < lease.address + lease.nbytes else None
 
 
-cdef inline int wait_for_host_stream(Lease lease) except -1:
-    """Before the CPU touches a host block that was made for a stream."""
-    if lease is not None and lease.host_order is not None:
-        lease.host_order.wait_for_stream()
-    return 0
-
-
 cdef bint exiting() noexcept:
     return not is_running()
 
@@ -48,6 +41,7 @@ cdef class Source:
         self.addressable = backend.addressable
         self.device.type = C10_CPU if self.host_visible else backend._c10_device_type
         self.device.index = place.index or 0
+        self.stream_id = NO_STREAM
 
     def growing_pool(self, Lease lease):
         """The Pool that may weigh a larger block in place of this one, or None."""
@@ -73,8 +67,8 @@ cdef class Lease:
             exported.erase(self.address)
         if self.exported:
             device_leases_with_cpu_tensors -= self.source.is_device_on_cpu()
-        if self.version != NULL:
-            loaded_shim.drop_version(&self.version)
+        if self.extents != NULL:
+            delete_extent_map(self)
         if self.block != NULL and not exiting():
             self.source.take_back(self)
         if self.callbacks is not None and not exiting():
@@ -94,30 +88,41 @@ cdef class Lease:
 
     cdef void check_awake(self) except *:
         if self.asleep:
-            raise StateError(
-                f"this memory belongs to a Buffer of {self.nbytes} bytes on {self.source.place} "
-                "that is asleep; call its wake() first"
-            )
+            raise StateError(asleep_message(self))
 
-    def flat_tensor(self):
-        """All the bytes of a block that is a storage of torch's own."""
+    def set_asleep(self, bint asleep):
+        """Our calls on its bytes, and torch's on its tensors, raise while it sleeps."""
+        self.asleep = asleep
+        set_tensors_asleep(self, asleep)
+
+    @property
+    def in_torch_storage(self):
+        return self.weak_storage is not None
+
+    def torch_tensor(self):
+        """All the bytes of a block that `torch_orders`, as torch's allocator knows them."""
         if self.weak_storage is None:
-            return shim_tensor(self, None, (self.nbytes,), 0, self.nbytes)
+            return self.owner.handle
         device = self.source.backend.torch_device(self.source.place.index or 0)
         with torch_module.inference_mode(False):
             flat = torch_module.empty(0, dtype=torch_module.uint8, device=device)
             return flat.set_(self.weak_storage())
 
-    def is_recordable(self):
-        """Whether torch would honour a record_stream on such a block."""
-        return self.torch_storage == NULL or loaded_shim.is_recordable(self.torch_storage)
-
     def keeper(self):
-        """What keeps the memory of such a block, which the lease itself does not."""
-        return self.flat_tensor() if self.weak_storage is None else self.weak_storage()
+        """What else it takes to keep the memory: a storage of torch's own is not the lease's."""
+        return None if self.weak_storage is None else self.weak_storage()
 
-    def wait_for_stream(self):
-        wait_for_host_stream(self)
+    def tensor(self, dtype, u64 offset, u64 nbytes):
+        """A flat export of 1 byte or more on the host, for which no shim is built."""
+        import_torch()
+        return export(self, dtype, (nbytes // itemsize_of(dtype),), offset, nbytes)
+
+    def storage(self, u64 offset, u64 nbytes):
+        """Likewise, a storage that starts at `offset`."""
+        return storage_at(self, offset, nbytes)
+
+    def wait_for_streams(self):
+        wait_on_host(self, self.address, self.nbytes, True)
 
     cpdef use_on(self, stream):
         if self.streams is None:

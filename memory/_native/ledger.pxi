@@ -1,7 +1,7 @@
 # A place's accounts: the ledger and its counters.
 
 cdef int ledgers_made = 0
-cdef set host_ledgers = set()  # their addresses
+cdef set all_ledgers = set(), host_ledgers = set()  # their addresses
 
 
 @cython.final
@@ -16,6 +16,7 @@ cdef class Ledger:
         self.c = new core.Ledger()
         self.c.name = name.encode()
         self.c.id = ledgers_made = ledgers_made + 1
+        all_ledgers.add(<u64>self.c)
         if on_host:
             self.c.memory = core.Memory.Shared if shared else core.Memory.Private
             host_ledgers.add(<u64>self.c)
@@ -25,6 +26,8 @@ cdef class Ledger:
     def __dealloc__(self):
         if host_ledgers is not None:
             host_ledgers.discard(<u64>self.c)
+        if all_ledgers is not None:
+            all_ledgers.discard(<u64>self.c)
         del self.c
 
     def counter(self, bint reserved):
@@ -66,13 +69,18 @@ cdef class Ledger:
 
     def tags(self):
         """(name, current, peak, limit) for each tag that has been charged here."""
-        cdef vector[core.Account] accounts = self.c.read_accounts()
+        cdef vector[core.Account] accounts
         cdef size_t i
-        return [
-            (tag_name(accounts[i].tag), accounts[i].current, accounts[i].peak,
-             limit_or_none((<core.Tag*>accounts[i].tag).limit.load()))
-            for i in range(accounts.size())
-        ]
+        core.tag_readers.fetch_add(1)
+        try:
+            accounts = self.c.read_accounts()
+            return [
+                (tag_name(accounts[i].tag), accounts[i].current, accounts[i].peak,
+                 limit_or_none((<core.Tag*>accounts[i].tag).limit.load()))
+                for i in range(accounts.size())
+            ]
+        finally:
+            core.tag_readers.fetch_sub(1)
 
     def reset_peaks(self):
         self.c.reset_peaks()

@@ -33,13 +33,15 @@ cdef class Operand:
         self.address = self.lease.address + handle.offset
         self.offset = handle.offset
         self.nbytes = handle.size
-        self.exports = handle.exports if self.lease.in_torch_storage else None
         if self.lease.weak_storage is not None:
             self.tensor = handle.exports.anchor
             self.address = self.tensor.data_ptr() + handle.offset
         return 0
 
     cdef int of_tensor(self, tensor, str name, bint written) except -1:
+        self.lease = sleeping_lease(tensor)
+        if self.lease is not None:
+            return 0
         cdef bint simple = is_plain_tensor(tensor) and simple_bytes(
             tensor, &self.address, &self.nbytes, &self.cuda_index
         )
@@ -88,8 +90,10 @@ cdef class Operand:
 
     cdef int note_write(self) except -1:
         """Tells autograd, also when the block is written through an array or an import."""
-        anchor = None if self.lease is None else note_overwritten(self.lease)
-        if self.tensor is not None and self.tensor is not anchor:
+        if self.lease is not None:
+            start = self.address - self.lease.address
+            note_overwritten(self.lease, start, start + self.nbytes)
+        if self.tensor is not None:
             increment_version((self.tensor,))
         return 0
 
@@ -100,14 +104,26 @@ cdef class Operand:
         self.offset += start
         return 0
 
+    cpdef list copies_ahead(self, bint writes, stream):
+        """The QueuedCopies of other streams that a copy from it, or into it, must follow."""
+        if self.lease is None or self.lease.queued is None:
+            return None
+        return copies_ahead(self.lease, self.address, self.nbytes, writes, stream)
+
+    cpdef note_queued(self, stream, event, bint writes):
+        if self.lease is not None and self.nbytes:
+            note_queued(self.lease, self.address, self.nbytes, stream, event, writes)
+
     cdef bint record_with_torch(self, Device device, int64_t stream) except -1:
         """torch's own record_stream, for device memory. False if the memory is not torch's."""
-        cdef void* storage = NULL
-        if self.lease is not None:
-            storage = self.lease.torch_storage
-        elif self.cuda_index >= 0:
-            storage = <void*><u64>storage_address(self.tensor)
-        return storage != NULL and loaded_shim.record_stream(storage, device, stream)
+        cdef TorchAllocation owner
+        if self.lease is None:
+            storage = storage_of(self.tensor) if self.cuda_index >= 0 else 0
+            return storage != 0 and loaded_shim.record_storage(<void*><u64>storage, device, stream)
+        if type(self.lease.owner) is not TorchAllocation:
+            return False
+        owner = self.lease.owner
+        return loaded_shim.record_allocation(owner.allocation, device, stream)
 
 
 cpdef Operand operand(value, str name, bint written=False):
@@ -133,10 +149,20 @@ cpdef Operand operand(value, str name, bint written=False):
     return result
 
 
+cdef Lease lease_held_by(storage):
+    """For one that has no address to be known by. It may have moved off the block since."""
+    holder = getattr(storage, "_memory_holder", None)
+    if type(holder) is PlainExtent:
+        return (<Extent>holder).lease if storage.data_ptr() == (<PlainExtent>holder).address else None
+    if holder is None or (storage.nbytes() and storage.resizable() and not holder.in_torch_storage):
+        return None
+    return holder
+
+
 cdef Lease lease_of_device_tensor(tensor):
     """Its pointer may be a handle, as on MPS, and so match an address of another place."""
     storage = tensor.untyped_storage()
-    cdef Lease lease = getattr(storage, "_memory_lease", None)
+    cdef Lease lease = lease_held_by(storage)
     if lease is not None:
         return lease
     lease = lease_around(storage.data_ptr())
@@ -153,10 +179,12 @@ def locate(value):
     if is_tensor(value):
         if not _torch_private.has_storage(value):
             return None
+        if (lease := sleeping_lease(value)) is not None:
+            return lease
         if not value.is_cpu:
             return lease_of_device_tensor(value)
         storage = value.untyped_storage()
-        return getattr(storage, "_memory_lease", None) or lease_around(storage.data_ptr())
+        return lease_held_by(storage) or lease_around(storage.data_ptr())
     interface = getattr(value, "__array_interface__", None)
     if interface is not None:
         return lease_around(interface["data"][0])
@@ -207,14 +235,12 @@ cdef class Copier:
         target.narrow(dst_offset, source.nbytes, "dst", "dst_offset")
         event = None
         if stream is None:
-            wait_for_host_stream(target.lease)
-            wait_for_host_stream(source.lease)
+            wait_on_host(target.lease, target.address, target.nbytes, True)
+            wait_on_host(source.lease, source.address, source.nbytes, False)
         if stream is None and target.on_host and source.on_host:
             move_bytes_at_once(target.address, source.address, source.nbytes)
         else:
             event = self.route(target, source, stream)
         if source.nbytes:
             target.note_write()
-        if stream is not None and target.lease is not None and target.lease.host_order is not None:
-            target.lease.host_order.note_copy(stream, event)
         return event

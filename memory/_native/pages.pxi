@@ -159,32 +159,42 @@ cdef class HostRange:
 @cython.final
 @cython.no_gc
 cdef class HostReservation:
-    """A range of host addresses, of which the first `committed` bytes may be used."""
+    """A range of host addresses, of which the first `committed` bytes may be used.
+
+    Past their last granule any access faults, so that an array on a sleeping Buffer reads no zeros.
+    """
 
     cdef HostPages pages
+    cdef core.HostPages* c
     cdef core.Segment segment
     cdef readonly u64 address, committed
 
     def __cinit__(self, HostPages pages not None, u64 nbytes):
-        self.pages, self.segment.size = pages, core.round_up(nbytes or 1, core.GRANULE)
-        self.address = self.segment.address = (<core.HostPages*>pages.c).map(self.segment.size)
+        self.pages, self.c = pages, <core.HostPages*>pages.c
+        self.segment.size = core.round_up(nbytes or 1, core.GRANULE)
+        self.address = self.segment.address = self.c.map_closed(self.segment.size)
         if not self.address:
             raise MemoryError(f"the system refused {nbytes} bytes of address space")
 
     def __dealloc__(self):
         if self.address and not exiting():
-            self.pages.c.release(self.segment, NULL)
+            self.c.release(self.segment, NULL)
+
+    cdef core.Range span(self, u64 start, u64 end, u64 unit) noexcept nogil:
+        return between(self.address + core.round_up(start, unit), self.address + core.round_up(end, unit))
 
     def commit(self, u64 nbytes):
-        cdef u64 end = core.round_up(nbytes, core.SYSTEM_PAGE)
-        if not self.pages.c.commit(between(self.address + self.committed, self.address + end)):
-            raise MemoryError(f"the system refused {end - self.committed} bytes")
-        self.committed = max(end, self.committed)
+        cdef core.Range pages = self.span(self.committed, nbytes, core.SYSTEM_PAGE)
+        if not (self.c.commit(pages) and self.c.open(self.span(self.committed, nbytes, core.GRANULE))):
+            raise MemoryError(f"the system refused {pages.end - pages.start} bytes")
+        self.committed = max(pages.end - self.address, self.committed)
 
     def decommit(self, u64 keep):
         keep = min(core.round_up(keep, core.SYSTEM_PAGE), self.committed)
+        cdef u64 kept_granules = min(core.round_up(keep, core.GRANULE), self.committed)
         with nogil:
-            self.pages.c.decommit(between(self.address + keep, self.address + self.committed))
+            self.c.close(self.span(keep, self.committed, core.GRANULE))
+            self.c.decommit(self.span(keep, kept_granules, core.SYSTEM_PAGE))
         self.committed = keep
 
 

@@ -17,8 +17,8 @@ from posix.stdlib cimport posix_memalign
 from memory._native cimport core
 from memory._native.devices cimport CurrentStream, Poller
 from memory._native.handles cimport (
-    Allocation, Exports, Lease, Source, TensorApi, as_size, call_quietly, check_tag_name, exiting,
-    handle_at, new_allocation, shim, shim_failure,
+    NO_STREAM, Allocation, Lease, Source, TensorApi, TorchAllocation, as_size, call_quietly,
+    check_tag_name, device_allocator, exiting, handle_at, new_allocation, shim, shim_failure,
 )
 
 import os
@@ -60,8 +60,12 @@ cdef class DeferredBlock:
     cdef core.Block* block
     cdef Pool pool
     cdef object owner
+    cdef u64 exported_bytes
 
     def __dealloc__(self):
+        self.pool.exports_waiting -= self.exported_bytes
+        if not self.pool.exports_waiting:
+            self.pool.largest_waiting = 0
         if exiting():
             Py_INCREF(self.owner)
             Py_INCREF(self.pool)
@@ -94,18 +98,19 @@ cdef class Pool(Source):
     cdef core.Pool* c
     cdef readonly Ledger ledger
     cdef Pages pages
-    cdef object reuse
     cdef bint waits_for_own_stream, waits_after_export, keeps_stream, debug
     cdef u64 own_leases
-    cdef void* torch_allocator  # if it has one, `take` draws on that, for the stream `torch_stream`
-    cdef int64_t torch_stream
+    cdef bint draws_on_torch
+    # The exported blocks that wait for streams, and the largest since there were none.
+    cdef readonly u64 exports_waiting, largest_waiting
 
     def __init__(
         self, Ledger ledger not None, place, backend, Pages pages, reuse, *, bint caches=False,
-        u64 label=0, bint debug=False,
+        u64 label=0, stream_id=None, bint debug=False,
     ):
         Source.__init__(self, place, backend)
         self.ledger, self.pages, self.reuse = ledger, pages, reuse
+        self.stream_id = NO_STREAM if stream_id is None else stream_id
         self.waits_for_own_stream = reuse.waits_for_own_stream
         self.waits_after_export = reuse.waits_after_export
         self.keeps_stream = reuse.keeps_stream
@@ -148,7 +153,7 @@ cdef class Pool(Source):
         cdef Allocation allocation = new_allocation(self, stream)
         if nbytes == 0:
             return allocation
-        if self.torch_allocator != NULL:
+        if self.draws_on_torch:
             return self.take_from_torch(allocation, nbytes, False)
         if self.c.abandoned:
             return None
@@ -161,41 +166,37 @@ cdef class Pool(Source):
     def take_or_grow(self, u64 nbytes, stream):
         """A block from the cache or the page source, whose errors it raises."""
         cdef Allocation allocation = new_allocation(self, stream)
-        if self.torch_allocator != NULL:
+        if self.draws_on_torch:
             return self.take_from_torch(allocation, nbytes, True)
         cdef core.Block* block = core.allocate(self.c[0], nbytes, core.Reach.Source)
         if block == NULL:
             raise_if_set()
         return self.lease_out(allocation, block, nbytes)
 
-    def draw_on_torch(self, u64 sample_tensor, int64_t stream_id):
-        """Take blocks from the allocator of a tensor, through the shim."""
-        self.torch_stream = stream_id
-        self.torch_allocator = shim().allocator_of(<void*>sample_tensor)
+    def draw_on_torch(self):
+        """Take blocks from torch's allocator, through the shim."""
+        self.draws_on_torch = device_allocator(self) != NULL
 
     cdef Allocation take_from_torch(self, Allocation allocation, u64 nbytes, bint raises):
         if not core.is_admitted(self.c[0], nbytes, NULL):
             return None
-        cdef Lease lease = allocation.lease
-        cdef Exports exports = allocation.shared()
+        cdef TorchAllocation owner = TorchAllocation.__new__(TorchAllocation)
         cdef TensorApi* api = shim()
-        cdef void* storage
-        cdef u64 address = 0
         core.begin_own_allocation()
         with nogil:  # torch may wait for the device
-            storage = api.allocate(
-                self.torch_allocator, self.device, self.torch_stream, nbytes, <void*>lease, &address
+            owner.allocation = api.allocate(
+                self.allocator, self.device, self.stream_id, nbytes, &owner.address
             )
         core.end_own_allocation()
-        if storage == NULL:
+        if owner.allocation == NULL:
             if raises:
                 raise shim_failure()
             return None
-        Py_INCREF(lease)
-        exports.torch_storage = lease.torch_storage = storage
-        lease.in_torch_storage = True
-        untrack(self.ledger.c, self.device.index, address)  # install() may have seen it meanwhile
-        return self.lease_out(allocation, core.adopt(self.c[0], address, nbytes, nbytes), nbytes)
+        owner.source, owner.nbytes = self, nbytes
+        allocation.lease.owner, allocation.lease.torch_orders = owner, True
+        untrack(self.ledger.c, self.device.index, owner.address)  # install() may have seen it
+        cdef core.Block* block = core.adopt(self.c[0], owner.address, nbytes, nbytes)
+        return self.lease_out(allocation, block, nbytes)
 
     def take_from_other(self, Pool other not None, u64 nbytes, stream):
         """A block from a free segment of another stream's pool, which is behind a passed fence."""
@@ -208,6 +209,7 @@ cdef class Pool(Source):
         cdef Allocation allocation = new_allocation(self, stream)
         if borrowed:
             allocation.lease.borrowed, allocation.lease.streams = True, [stream]
+            allocation.lease.last_stream_id = NO_STREAM
         cdef core.Block* block = core.allocate(self.c[0], nbytes, core.Reach.Gaps)
         return self.lease_out(allocation, block, nbytes)
 
@@ -261,6 +263,8 @@ cdef class Pool(Source):
         if old.exported and self.waits_after_export:
             return False
         grown.lease.stream, grown.lease.streams = old.stream, old.streams
+        grown.lease.host_stream, grown.lease.last_stream = old.host_stream, old.last_stream
+        grown.lease.last_stream_id = old.last_stream_id
         if self.lease_out(grown, core.resize(<core.Block*>old.block, nbytes), nbytes) is None:
             return False
         old.block = NULL
@@ -333,13 +337,17 @@ cdef class Pool(Source):
         self.own_leases -= not lease.borrowed
         if self.keeps_stream and not (self.own_leases or lease.borrowed):
             call_quietly(self.reuse.keep_stream, (lease.stream,))
-        cdef bint recorded = lease.streams is not None and not lease.in_torch_storage
+        cdef bint recorded = lease.streams is not None and not lease.torch_orders
         if not recorded and not self.waits_for_own_stream and not exported:
             core.free_block(block)
             return
         core.make_pending(block)
         deferred = DeferredBlock.__new__(DeferredBlock)
         deferred.block, deferred.pool, deferred.owner = block, self, lease.owner
+        if exported:
+            deferred.exported_bytes = lease.nbytes
+            self.exports_waiting += lease.nbytes
+            self.largest_waiting = max(self.largest_waiting, lease.nbytes)
         hand_over(self.reuse.defer, deferred, (lease.stream, lease.streams or [], exported))
 
 

@@ -153,10 +153,10 @@ cdef class Router:
             self.poller.now_and_then()
         if tag is None:
             return take_from(route, nbytes)
-        cdef const core.TagSet* wanted = open_set().plus(tag).c
+        cdef TagSet wanted = open_set().plus(tag)  # held, or it could be forgotten meanwhile
         cdef const core.TagSet** own = &core.thread_tags
         cdef const core.TagSet* before = own[0]
-        own[0] = wanted
+        own[0] = wanted.c
         try:
             return take_from(route, nbytes)
         finally:

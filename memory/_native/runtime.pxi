@@ -43,6 +43,7 @@ cdef class Runtime:
         return 0
 
     cdef int relaxed(self, int (*call)(void*) noexcept nogil, void* argument) noexcept nogil:
+        """With the device entered, since changing the mode makes a context on the current one."""
         cdef int mode = RELAXED
         self.calls.ThreadExchangeStreamCaptureMode(&mode)
         cdef int code = call(argument)
@@ -90,14 +91,20 @@ cdef class RawEvent:
     def query(self):
         """Whether the stream has passed it. Never blocks."""
         self.refuse_if_captured()
-        return self.runtime.is_done(self.runtime.calls.EventQuery, self.handle, "cudaEventQuery")
+        cdef Runtime runtime = self.runtime
+        cdef int previous = runtime.enter(self.index)
+        try:
+            return runtime.is_done(runtime.calls.EventQuery, self.handle, "cudaEventQuery")
+        finally:
+            runtime.leave(previous)
 
     def synchronize(self):
         """Block until the stream has passed it."""
-        cdef int code
         self.refuse_if_captured()
+        cdef int code, previous = self.runtime.enter(self.index)
         with nogil:
             code = self.runtime.relaxed(self.runtime.calls.EventSynchronize, self.handle)
+        self.runtime.leave(previous)
         self.runtime.check(code, "cudaEventSynchronize")
         self.runtime.after_wait()
 
@@ -116,9 +123,11 @@ cdef class RawStream:
             runtime.spare_events.resize(index + 1)
 
     cpdef bint is_capturing(self) except -1:
-        cdef int status = 0, code
+        cdef int status = 0, code, previous
         if self.handle != NULL:  # the default stream cannot be captured
+            previous = self.runtime.enter(self.index)
             code = self.runtime.calls.StreamIsCapturing(self.handle, &status)
+            self.runtime.leave(previous)
             self.runtime.check(code, "cudaStreamIsCapturing")
         return status != 0
 

@@ -27,15 +27,15 @@ cdef class Hold:
     def send(self):
         """A ticket, which holds the block until it is received, and a descriptor of its file."""
         cdef int descriptor = -1
-        cdef core.Ticket ticket = self.c.send(descriptor)
-        numbers = (ticket.token, ticket.record, ticket.generation, ticket.seat, ticket.epoch)
-        return numbers, descriptor
+        cdef core.Ticket t
+        check_errno(self.c.send(t, descriptor))
+        return (t.token, t.record, t.generation, t.seat, t.epoch, t.slot, t.serial), descriptor
 
 
 cdef core.Ticket as_ticket(tuple numbers) except *:
-    cdef core.Ticket ticket
-    ticket.token, ticket.record, ticket.generation, ticket.seat, ticket.epoch = numbers
-    return ticket
+    cdef core.Ticket t
+    t.token, t.record, t.generation, t.seat, t.epoch, t.slot, t.serial = numbers
+    return t
 
 
 @cython.final
@@ -89,12 +89,13 @@ cdef class SharedPool(Source):
         """The errno of the last failure to open or extend the file, once; else 0."""
         return self.pages.failure.exchange(0)
 
-    def receive(self, tuple numbers, int descriptor=-1):
+    def receive(self, tuple numbers, bint may_be_sent, int descriptor=-1):
         """A handle on a ticket's block. None if it needs a descriptor, which stays the caller's."""
         cdef core.Ticket ticket = as_ticket(numbers)
         cdef Hold hold = Hold()
-        cdef int error = hold.c.receive(ticket, descriptor, self.counting.c[0])
+        cdef int error = hold.c.receive(ticket, descriptor, self.counting.c[0], may_be_sent)
         if descriptor >= 0:
+            core.collect_shared()  # so that the files of workers that have ended do not pile up
             core.start_collector()
         elif error == EBADF:
             return None

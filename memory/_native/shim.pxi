@@ -27,8 +27,9 @@ cdef TensorApi* shim() except? NULL:
         if not shim_tried:  # all threads go by the first answer
             loaded_shim, shim_tried = <TensorApi*>address, True
             if address:
-                loaded_shim.release_borrowed = release_borrowed
-                loaded_shim.release_allocated = release_allocated
+                loaded_shim.release = release_holder
+                loaded_shim.before_move = before_move
+                loaded_shim.before_refused_move = before_refused_move
     return loaded_shim
 
 
@@ -41,17 +42,10 @@ def has_shim():
     return shim() != NULL
 
 
-cdef void release_borrowed(void* lease) noexcept nogil:
+cdef void release_holder(void* holder) noexcept nogil:
     if is_running():
         with gil:
-            Py_DECREF(<object>lease)
-
-
-cdef void release_allocated(void* lease) noexcept nogil:
-    if is_running():
-        with gil:
-            (<Lease>lease).torch_storage = NULL
-            Py_DECREF(<object>lease)
+            Py_DECREF(<object>holder)
 
 
 cdef object shim_failure():
@@ -63,32 +57,40 @@ cdef int scalar_type(dtype) except -1:
     if found is None:
         with _torch_private.without_modes():
             sample = torch_module.empty(0, dtype=dtype or torch_module.uint8, device="cpu")
-        found = loaded_shim.scalar_type_of(<void*><u64>_torch_private.tensor_address(sample))
+        found = loaded_shim.scalar_type_of(impl_of(sample))
         scalar_types[dtype] = found
     return found
 
 
-cdef object shim_tensor(Lease lease, dtype, tuple dims, u64 offset, u64 nbytes):
-    """A view of the block's storage if that is torch's, and otherwise a storage of its own."""
-    cdef Layout layout
-    cdef void* tensor
-    layout.scalar_type, layout.offset = scalar_type(dtype), 0
-    if lease.in_torch_storage and offset:
-        layout.offset = offset // itemsize_of(dtype)
+cdef void* device_allocator(Source source) except? NULL:
+    """The one that ordinary tensors of a device come from. Null for the host."""
+    if source.allocator == NULL and not source.host_visible:
+        device = source.backend.torch_device(source.device.index)
+        with _torch_private.without_modes():
+            sample = torch_module.empty(0, dtype=torch_module.uint8, device=device)
+        source.allocator = loaded_shim.allocator_of(impl_of(sample))
+    return source.allocator
+
+
+cdef inline int fill_layout(Layout* layout, dtype, tuple dims, u64 offset) except -1:
+    """`offset` is in bytes. It is good until Python next runs."""
+    layout.scalar_type = scalar_type(dtype)
+    layout.offset = offset // itemsize_of(dtype) if offset else 0
     sizes.clear()
     for dim in dims:
         sizes.push_back(dim)
     layout.ndim, layout.sizes = sizes.size(), sizes.data()
-    if not lease.in_torch_storage:
-        Py_INCREF(lease)
-        tensor = loaded_shim.tensor_at(
-            lease.source.device, <void*>(lease.address + offset), nbytes, <void*>lease, &layout,
-            &lease.version,
-        )
-    elif lease.torch_storage == NULL:
-        raise FreedError(f"this block of {lease.nbytes} bytes has been freed")
-    else:
-        tensor = loaded_shim.tensor_in(lease.torch_storage, &layout, &lease.version)
+    return 0
+
+
+cdef inline Bytes bytes_on(Source source, u64 address, holder) noexcept:
+    cdef Bytes borrowed
+    borrowed.device, borrowed.data, borrowed.holder = source.device, <void*>address, <void*>holder
+    borrowed.nbytes, borrowed.allocator, borrowed.allocation = 0, source.allocator, NULL
+    return borrowed
+
+
+cdef inline object taken_over(void* tensor):
     if tensor == NULL:
         raise shim_failure()
     result = <object>tensor
@@ -96,10 +98,30 @@ cdef object shim_tensor(Lease lease, dtype, tuple dims, u64 offset, u64 nbytes):
     return result
 
 
-cdef bint has_other_users(void* storage) noexcept:
-    """Beside one claim. Its Python object lives as long as it does, and need not be in use."""
-    cdef void* python_object = NULL
-    cdef size_t users = loaded_shim.storage_users(storage, &python_object)
-    if python_object != NULL and references(<PyObject*>python_object) == 1:
-        users -= 1
-    return users > 1
+cdef object unlisted_tensor(holder, Source source, u64 address, u64 nbytes, void* allocation):
+    """Flat bytes for a copy or for DLPack. torch takes them for no alias of any export."""
+    cdef Layout layout
+    cdef Aliases aliases = Aliases(NULL, NULL)
+    device_allocator(source)
+    cdef Bytes borrowed = bytes_on(source, address, holder)
+    borrowed.nbytes, borrowed.allocation = nbytes, allocation
+    fill_layout(&layout, None, (nbytes,), 0)
+    Py_INCREF(holder)
+    cdef void* tensor = loaded_shim.tensor_at(&borrowed, &layout, &aliases)
+    loaded_shim.forget(&aliases)
+    return taken_over(tensor)
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(32)
+cdef class TorchAllocation:
+    """The owner of a block under the strategy `torch`. It goes back to torch with this object."""
+
+    def __dealloc__(self):
+        if self.allocation != NULL and not exiting():
+            loaded_shim.free(self.allocation)
+
+    @property
+    def handle(self):
+        return unlisted_tensor(self, self.source, self.address, self.nbytes, self.allocation)

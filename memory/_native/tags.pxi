@@ -2,21 +2,36 @@
 
 cdef extern from "Python.h":
     int read_variable "PyContextVar_Get"(object, PyObject* default, PyObject** value) except -1
+    Py_ssize_t references "Py_REFCNT"(PyObject*)
+    int PyGC_Disable()
+    int PyGC_Enable()
 
-cdef dict tags = {}  # name -> address of its core.Tag
+cdef enum:
+    REMEMBERED = 4096  # an idle set is kept until this many new ones have been made
+
+cdef dict tags = {}  # TagNames, by name
+cdef list spare_tag_ids = []
 cdef object tags_variable = None  # its value is an OpenTags, or None
 cdef bint reads_contexts = False  # or else tags belong to the thread
 
 
-cdef core.Tag* tag_named(str name) except NULL:
-    cdef core.Tag* tag
-    cdef string encoded
+@cython.final
+@cython.no_gc
+cdef class TagName:
+    """`forget_idle_tags` alone frees what it points to."""
+
+    cdef core.Tag* c
+
+
+cdef TagName tag_named(str name):
+    cdef TagName made
     if name not in tags:
-        encoded = name.encode()
-        tag = new core.Tag()
-        tag.name, tag.id = encoded, len(tags)
-        tags[name] = <u64>tag
-    return <core.Tag*><u64>tags[name]
+        made = TagName.__new__(TagName)
+        made.c = new core.Tag()
+        made.c.name = <bytes>name.encode()
+        made.c.id = spare_tag_ids.pop() if spare_tag_ids else len(tags)
+        tags[name] = made
+    return tags[name]
 
 
 cdef str tag_name(const core.Tag* tag):
@@ -28,40 +43,95 @@ cdef object limit_or_none(u64 limit):
 
 
 def set_tag_limit(str name, limit):
-    tag_named(name).limit.store(core.UNLIMITED if limit is None else limit)
+    if limit is not None or name in tags:
+        tag_named(name).c.limit.store(core.UNLIMITED if limit is None else limit)
 
 
 @cython.final
 @cython.no_gc
 cdef class TagSet:
-    """Distinct names, outermost first. There is one for each such list, and it is never freed."""
+    """Distinct names, outermost first. There is one for each such list."""
 
     cdef core.TagSet* c  # null for no names
     cdef tuple names
-    cdef dict longer  # by the name that is added
+    cdef list held  # their TagNames
+    cdef dict longer  # by the name that is added; None if it has that already
+    cdef u64 last_used  # as `tag_sets_made` was then
 
     cdef inline TagSet plus(self, name):
         cdef PyObject* found = find_item(self.longer, name) if type(name) is str else NULL
-        return self.add(check_tag_name(name)) if found == NULL else <TagSet>found
+        cdef TagSet result = self.add(check_tag_name(name)) if found == NULL else <TagSet>found
+        result = self if result is None else result
+        result.last_used = tag_sets_made
+        return result
 
     cdef TagSet add(self, str name):
         if name not in self.longer:
-            self.longer[name] = self if name in self.names else new_tag_set(self.names + (name,))
+            if tag_sets_made >= next_sweep:
+                forget_idle_tags()
+            made = None if name in self.names else new_tag_set(self.names + (name,))
+            self.longer.setdefault(name, made)
         return self.longer[name]
 
+    cdef Py_ssize_t forget_idle_sets(self) except -1:
+        """Among the longer ones. Gives how many of those are left."""
+        cdef Py_ssize_t left = 0, below
+        cdef TagSet each
+        for name in list(self.longer):
+            if (each := self.longer[name]) is None:
+                continue
+            below = each.forget_idle_sets()
+            # Beside the dict and this variable, an open scope may have it.
+            if below or references(<PyObject*>each) > 2 or not each.is_idle():
+                left += below + 1
+            else:
+                del self.longer[name]
+                del each.c
+        return left
 
-cdef u32 tag_sets_made = 0
+    cdef bint is_idle(self) noexcept:
+        return self.last_used + REMEMBERED < tag_sets_made and not core.is_referenced(self.c[0])
+
+
+cdef u64 tag_sets_made = 0, next_sweep = 2 * REMEMBERED
+cdef list closed_tags = []  # with no account left, and waiting for their readers
+
+
+cdef int forget_idle_tags() except -1:
+    """So that a name for each request does not pile up. A name with a limit is kept."""
+    global next_sweep
+    cdef TagName tag
+    cdef bint collects = PyGC_Disable()  # no finalizer must make a tag meanwhile
+    try:
+        next_sweep = tag_sets_made + max(no_tags.forget_idle_sets() // 2, REMEMBERED // 4)
+        if not core.tag_readers.load():
+            while closed_tags:
+                tag = closed_tags.pop()
+                del tag.c
+        for name in list(tags):
+            tag = tags[name]
+            if references(<PyObject*>tag) == 2 and tag.c.limit.load() == core.UNLIMITED:
+                for address in all_ledgers:
+                    (<core.Ledger*><u64>address).close_account(tag.c)
+                spare_tag_ids.append(tag.c.id)
+                closed_tags.append(tags.pop(name))
+    finally:
+        if collects:
+            PyGC_Enable()
+    return 0
 
 
 cdef TagSet new_tag_set(tuple names):
     global tag_sets_made
     cdef TagSet made = TagSet.__new__(TagSet)
-    made.names, made.longer = names, {}
+    made.names, made.longer, made.held = names, {}, []
     if names:
         made.c = new core.TagSet()
-        made.c.id = tag_sets_made = tag_sets_made + 1
+        made.last_used = tag_sets_made = tag_sets_made + 1
+        made.c.id = <u32>tag_sets_made
         for name in names:
-            made.c.tags.push_back(tag_named(name))
+            made.held.append(tag_named(name))
+            made.c.tags.push_back((<TagName>made.held[-1]).c)
         core.tags_in_use.store(True)
     return made
 

@@ -25,12 +25,13 @@ cdef enum:
 # Set when torch is first needed, or the first tensor is seen.
 cdef object torch_module = None, Tensor = None, Parameter = None, is_neg = None, is_cpu = None
 cdef object increment_version = None, storage_address = None, storage_uses = None
+cdef object private = None  # _torch_private.TensorCalls
 cdef ExchangeApi* exchange = NULL
 
 
 cdef object import_torch():
     global torch_module, Tensor, Parameter, is_neg, is_cpu, exchange
-    global increment_version, storage_address, storage_uses
+    global private, increment_version, storage_address, storage_uses
     cdef ExchangeApi* api
     if torch_module is None:
         import torch
@@ -39,8 +40,9 @@ cdef object import_torch():
             api = <ExchangeApi*>PyCapsule_GetPointer(capsule, "dlpack_exchange_api")
             if api.major == 1 and api.describe != NULL:
                 exchange = api
-        increment_version = _torch_private.version_incrementer()
-        storage_address, storage_uses = _torch_private.storage_readers()
+        private = _torch_private.TensorCalls()
+        increment_version = private.increment_version
+        storage_address, storage_uses = private.storage_address, private.storage_uses
         is_neg, is_cpu = torch.Tensor.is_neg, torch.Tensor.is_cpu
         Parameter, Tensor, torch_module = torch.nn.Parameter, torch.Tensor, torch
     return torch_module
@@ -56,6 +58,19 @@ cdef bint is_tensor(value) except -1:
 
 def is_torch_tensor(value):
     return is_tensor(value)
+
+
+cdef void* impl_of(tensor) except? NULL:
+    """Its c10::TensorImpl."""
+    return <void*><u64>private.tensor_address(tensor)
+
+
+cdef u64 storage_of(tensor) except? 0:
+    """The address of its c10::StorageImpl, or 0 if it has none."""
+    try:
+        return storage_address(tensor)
+    except RuntimeError:
+        return 0
 
 
 cdef bint is_plain_tensor(value) noexcept:

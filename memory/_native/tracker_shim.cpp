@@ -32,13 +32,13 @@ thread_local size_t refused_bytes = 0;
 thread_local void* refused_stream = nullptr;
 
 // torch hands a thread's named objects on to autograd's threads. Ours is no Python object, which
-// would need the interpreter lock when a thread ends: it owns nothing, and only we look at it.
+// would need the interpreter lock when a thread ends. Only we look at it.
 using Inherited = at::impl::ThreadLocalPythonObjects;
 const std::string& TAGS = *new std::string("device_memory.tags");
 
 void share_tags(const void* tags) {
   auto* pointer = static_cast<c10::SafePyObject*>(const_cast<void*>(tags));
-  Inherited::set(TAGS, std::shared_ptr<c10::SafePyObject>(std::shared_ptr<void>(), pointer));
+  Inherited::set(TAGS, std::shared_ptr<c10::SafePyObject>(pointer, api->release_tags));
 }
 
 const void* inherited_tags() {

@@ -22,16 +22,19 @@ class Adopted:
 
 
 def adopt_tensor(
-    pool: Pool, tensor: Any, stream: Stream | None, keep_storage: bool
+    pool: Pool, tensor: Any, stream: Stream | None, torch_orders: bool = False
 ) -> Allocation | None:
-    """With `keep_storage` the block's tensors are views of this one, and so torch's own."""
-    address = tensor.data_ptr() if pool.backend.addressable else made_up_address()
+    """With no addresses a part cannot have a storage, so the block's tensors are views of this."""
+    addressable = pool.backend.addressable
+    address = tensor.data_ptr() if addressable else made_up_address()
     if pool.backend._c10_device_type >= 0:
         pool.untrack(tensor.untyped_storage().data_ptr())
-    owner = None if keep_storage else Adopted(tensor, address)
+    owner = Adopted(tensor, address) if addressable else None
     block = pool.adopt(owner, address, tensor.nbytes, stream)
-    if block is not None and keep_storage:
-        block._keep_storage(tensor)
+    if block is not None:
+        block._lease().torch_orders = torch_orders or not addressable
+        if not addressable:
+            block._keep_storage(tensor)
     return block
 
 
@@ -57,4 +60,4 @@ def adopt_supplied(
         return pool.adopt(Adopted(given, given.address), given.address, nbytes, stream)
     if not backend.addressable and locate(memory) is not None:
         raise InvalidValueError(f"{what} shares its storage with an earlier block")
-    return adopt_tensor(pool, flat_bytes(memory)[:nbytes], stream, not backend.addressable)
+    return adopt_tensor(pool, flat_bytes(memory)[:nbytes], stream)

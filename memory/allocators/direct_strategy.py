@@ -18,5 +18,6 @@ class DirectStrategy(Strategy):
 
     def allocate(self, nbytes: int, stream: Stream | None) -> Allocation | None:
         self._refuse_capture(stream)
+        self._wait_for_exported(pool := self.pools.get(stream))
         with made_current(stream):
-            return self.pools.get(stream).take_or_grow(nbytes, stream)
+            return pool.take_or_grow(nbytes, stream)

@@ -31,6 +31,8 @@ class PoolStrategy(Strategy):
         block = pool.take(nbytes, stream)
         if block is None and pending.poll_thoroughly():  # which is cheaper than growing
             block = pool.take(nbytes, stream)
+        if block is None and self._wait_for_exported(pool):
+            block = pool.take(nbytes, stream)
         if block is None and pool.admits(nbytes):
             block = self._take_from_others(pool, nbytes, stream)
             if block is None:

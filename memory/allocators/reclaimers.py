@@ -57,7 +57,7 @@ class Reclaimers:
 
 
 class _Shortage:
-    """What stands in a request's way now: tags' budgets, the place's limit, or the memory itself."""
+    """What stands in a request's way now: budgets, the place's limit, or the memory itself."""
 
     def __init__(
         self, arenas: Arenas, arena: Arena, nbytes: int, replaced: Allocation | None

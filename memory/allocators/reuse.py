@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 import attrs
 
-from memory.backends import pending
+from memory.backends import ordering, pending
 from memory.interface.place import Place
 from memory.interface.streams import Stream
 
@@ -43,6 +43,8 @@ class ReusePolicy:
             streams += self.export_streams()
         for stream in dict.fromkeys(streams):
             pending.hold(stream, block, self.place)
+
+    take_on_current_stream = staticmethod(ordering.take_on_current_stream)
 
     def keep_stream(self, stream: Stream) -> None:
         """Called when the last block that held the stream has been dropped."""

@@ -8,6 +8,7 @@ import os
 from memory._errors import BackendError
 from memory._native.handles import Allocation
 from memory._native.pool import SharedPool, collect_shared
+from memory.allocators import queued_handles
 from memory.allocators.pool_strategy import PoolStrategy
 from memory.allocators.stream_pools import PlaceParts
 from memory.interface.options import Settings
@@ -24,8 +25,10 @@ class SharedStrategy(PoolStrategy):
         super().__init__(parts, settings)
         self.shared_pool = SharedPool(self.pools.get(None), self.adopting.get(None))
         self.shared_pool.set_idle_seconds(settings.idle_seconds)
+        self.shared_pool.before_free = queued_handles.keep_if_queued
 
     def allocate(self, nbytes: int, stream: Stream | None) -> Allocation | None:
+        queued_handles.let_go()
         block = self.shared_pool.take(nbytes)
         if block is None and (failure := self.shared_pool.take_failure()) not in _NO_ROOM:
             raise BackendError(
@@ -41,6 +44,7 @@ class SharedStrategy(PoolStrategy):
         """A block that came straight from the pool would have no record of its holders."""
 
     def collect(self) -> None:
+        queued_handles.let_go()
         collect_shared()
 
     def abandon(self) -> None:

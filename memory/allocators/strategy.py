@@ -5,13 +5,17 @@ from __future__ import annotations
 import abc
 import contextlib
 
-from memory._errors import UnsupportedError
-from memory._native.handles import Allocation
+from memory._errors import UnsupportedError, out_of_memory
+from memory._native.handles import Allocation, release_moved
 from memory._native.pool import BackendPages, Pages, Pool
 from memory.allocators.segments import SegmentSupplier, UnfreedSegments
 from memory.allocators.stream_pools import PlaceParts, StreamPools
+from memory.backends import pending
 from memory.interface.options import Settings
+from memory.interface.sizes import format_size
 from memory.interface.streams import Stream, queues_work
+
+_MOST_WAITING = 64 << 20
 
 
 class Strategy(abc.ABC):
@@ -41,8 +45,8 @@ class Strategy(abc.ABC):
         return None
 
     def collect(self) -> None:
-        """Take note of what other processes have freed."""
-        return None
+        """Take note of what has been let go without a word, as by other processes."""
+        release_moved()
 
     def purge(self, nbytes: int | None = None) -> None:
         """Give back about this much of the cache, by default all."""
@@ -71,6 +75,22 @@ class Strategy(abc.ABC):
     def _page_source(self, stream: Stream | None, cached: bool) -> Pages:
         native = self.backend._native_page_source(self.index, cached)
         return native or BackendPages(SegmentSupplier(self.unfreed, stream))
+
+    def _wait_for_exported(self, pool: Pool) -> bool:
+        """Before it grows: a stream that is far behind must not make exported blocks pile up.
+
+        They wait for every stream, since torch does not say where it uses them. True if it waited.
+        """
+        most = max(_MOST_WAITING, 4 * pool.largest_waiting)
+        if pool.exports_waiting <= most or self.backend.capturing():
+            return False
+        if not pending.wait_until(lambda: pool.exports_waiting <= most, self.place):
+            raise out_of_memory(
+                f"{self.place} out of memory. {format_size(pool.exports_waiting)} of freed blocks "
+                "wait for a stream that is paused or failing, so it takes no more.",
+                "device",
+            )
+        return True
 
     def _refuse_capture(self, stream: Stream | None) -> None:
         """A graph would go on using a block that we reuse."""

@@ -86,6 +86,7 @@ class StreamPools:
             reuse,
             caches=self._caches,
             label=parts.label(stream),
+            stream_id=getattr(stream, "_id", None) if parts.backend._c10_device_type >= 0 else None,
             debug=self._debug,
         )
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from memory import _torch_private
 from memory._native.handles import Allocation, has_shim
 from memory._native.pool import Pool, Untracked
 from memory.allocators.adoption import adopt_tensor
@@ -38,8 +37,8 @@ class TorchStrategy(Strategy):
         with made_current(stream), Untracked():
             tensor = torch_bytes(self.backend.torch_device(self.index), nbytes)
         # Where torch would not keep a freed block from a recorded stream, we have to.
-        keep_storage = not self.backend.host_visible and self.backend._torch_records_streams()
-        return adopt_tensor(pool, tensor, stream, keep_storage)
+        torch_orders = not self.backend.host_visible and self.backend._torch_records_streams()
+        return adopt_tensor(pool, tensor, stream, torch_orders)
 
     def cache_of(self, stream: Stream | None) -> Pool | None:
         """A pool that calls torch's allocator through the shim."""
@@ -48,9 +47,7 @@ class TorchStrategy(Strategy):
         if stream not in self._native_pools:
             pool = None
             if self.backend._torch_records_streams() and has_shim():
-                with _torch_private.without_modes():
-                    sample = torch_bytes(self.backend.torch_device(self.index), 0)
                 pool = self.adopting.get(stream)
-                pool.draw_on_torch(_torch_private.tensor_address(sample), stream.native.stream_id)
+                pool.draw_on_torch()
             self._native_pools[stream] = pool
         return self._native_pools[stream]

@@ -6,8 +6,11 @@ the default stream, and a ring for each priority, whose streams it hands out in 
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Callable, Sequence
+
+import attrs
 
 from memory._native.devices import RawEvent, RawStream
 from memory.interface.backend import Backend
@@ -77,3 +80,46 @@ class _Scan(Event):
 
     def synchronize(self) -> None:
         self._streams.synchronize()
+
+
+class UnknownStreams(Stream):
+    """Those of other libraries on a device. Any may have been destroyed, so none can be asked.
+
+    Only waiting for the whole device shows that they are done. A free must not, so what waits for
+    them is let go by the next call that does.
+    """
+
+    _outlives_its_work = True
+
+    def __init__(self, known: AllStreams) -> None:
+        self.backend, self.place, self._known = known.backend, known.place, known
+        self._tickets = itertools.count(1)
+        self.last_ticket = self.passed = (
+            0  # the newest that is awaited, and that a wait has covered
+        )
+
+    def record_event(self) -> Event:
+        self.last_ticket = ticket = next(self._tickets)
+        return _DeviceWait(self, ticket)
+
+    def synchronize(self) -> None:
+        self._known.synchronize()
+
+    def can_wait(self) -> bool:
+        return self._known.can_wait()
+
+    def _catch_up(self) -> None:
+        if self.passed < self.last_ticket and self.can_wait():
+            self.synchronize()
+
+
+@attrs.frozen
+class _DeviceWait(Event):
+    streams: UnknownStreams
+    ticket: int
+
+    def query(self) -> bool:
+        return self.streams.passed >= self.ticket
+
+    def synchronize(self) -> None:
+        self.streams.synchronize()

@@ -5,22 +5,26 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from memory import _torch_private
 from memory._errors import BackendError, InvalidValueError
 from memory._native.devices import RawStream
-from memory.backends.all_streams import AllStreams
+from memory._native.handles import Lease, TorchAllocation
+from memory.backends import pending
+from memory.backends.all_streams import AllStreams, UnknownStreams
+from memory.backends.cuda_count import count_without_driver
 from memory.backends.cuda_range import CudaRange
 from memory.backends.cuda_runtime import beside_captures, runtime
 from memory.backends.cuda_sharing import bytes_at, enable_sharing
+from memory.backends.ordering import record_on
 from memory.backends.torch_device import TorchBackend
 from memory.backends.vendors import Vendor
 from memory.interface.backend import Span
 from memory.interface.backend_hooks import AddressRange
-from memory.interface.streams import Stream
+from memory.interface.streams import Stream, is_external
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
 # cudaErrorMemoryAllocation, and cudaErrorOperatingSystem, which comes when too much is locked.
@@ -36,10 +40,43 @@ class CudaBackend(TorchBackend):
         super().__init__(vendor)
         self._rings: dict[int, list[RawStream]] = {}
         self._unions: dict[tuple[int, bool], AllStreams] = {}
+        self._unknown: dict[int, UnknownStreams] = {}
 
-    def allocate(self, index: int, nbytes: int) -> torch.Tensor:
+    def device_count(self) -> int:
+        if (
+            self._initialized()
+            or self._lost_in_fork
+            or torch.version.hip
+            or not self.vendor.is_built()
+        ):
+            return super().device_count()
+        return count_without_driver()
+
+    def synchronize(self, index: int) -> None:
+        unknown = self._unknown.get(index)
+        ticket = unknown.last_ticket if unknown else 0
+        super().synchronize(index)
+        if unknown is not None:
+            unknown.passed = max(unknown.passed, ticket)
+
+    def _prepare_exports(self) -> None:
         enable_sharing()
-        return super().allocate(index, nbytes)
+
+    def _note_unknown_consumer(self, lease: Lease) -> None:
+        """Other memory stays mapped after its free, as torch's own does."""
+        index = lease.source.place.index or 0
+        if lease.nbytes and type(lease.owner) is not TorchAllocation:
+            if isinstance(lease.owner.handle, CudaRange):
+                known = cast(AllStreams, self._all_streams(index, often=False))
+                lease.use_on(self._unknown.setdefault(index, UnknownStreams(known)))
+
+    def _note_dlpack_consumer(self, lease: Lease, given: int | None) -> None:
+        index, handle = lease.source.place.index or 0, 0 if given in (None, _LEGACY) else given
+        streams = (self.default_stream(index), self.current_stream(index), *self._streams.values())
+        for stream in streams:
+            if stream.place.index == index and stream.ptr == handle and not is_external(stream):
+                return None if stream is lease.stream else record_on(stream, lease, None)
+        self._note_unknown_consumer(lease)
 
     def _flat_bytes(self, handle: Any, offset: int, nbytes: int) -> torch.Tensor:
         if isinstance(handle, CudaRange):
@@ -66,7 +103,9 @@ class CudaBackend(TorchBackend):
     def _reserve_address_range(self, index: int, nbytes: int) -> AddressRange:
         if torch.version.hip or runtime() is None:
             return super()._reserve_address_range(index, nbytes)
-        enable_sharing()
+        if index in self._unknown:  # so that the ranges which wait for those do not pile up
+            self._unknown[index]._catch_up()
+            pending.poll()
         return CudaRange(index, nbytes, self._cap(index))
 
     def _usable_strategy(self, wanted: str) -> str:

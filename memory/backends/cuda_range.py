@@ -70,7 +70,7 @@ class CudaRange:
 
     @scope
     def _in_context(self) -> Iterator[None]:
-        with beside_captures(), torch.cuda.device(self.index):
+        with torch.cuda.device(self.index), beside_captures():
             # The driver needs the context current, and only a call of the runtime makes it so.
             torch.cuda.mem_get_info(self.index)
             yield

@@ -33,7 +33,10 @@ def runtime() -> Runtime | None:
 
 @scope
 def beside_captures() -> Iterator[None]:
-    """For calls that would otherwise ruin a graph capture on another thread."""
+    """For calls that would otherwise ruin a graph capture on another thread.
+
+    Choose the device first, since this makes a context on the current one.
+    """
     calls = runtime()
     before = calls.exchange_capture_mode() if calls else 0
     try:

@@ -1,4 +1,4 @@
-"""Sending tensors to other processes, when they lie inside a segment that we have from torch."""
+"""Sending tensors to other processes, when they lie inside an allocation that we have from torch."""
 
 from __future__ import annotations
 
@@ -40,19 +40,19 @@ def _share(storage: torch.UntypedStorage, original: Any) -> tuple[Any, ...]:
     lease = None
     if storage.device.type == "cuda" and storage.nbytes():
         lease = locate(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
-    if lease is None or lease.in_torch_storage:
+    if lease is None:
         return tuple(original(storage))
-    if not isinstance(lease.owner.handle, torch.Tensor):
+    if not isinstance(handle := lease.owner.handle, torch.Tensor):
         raise UnsupportedError(
             "a tensor on a Buffer with max_nbytes cannot be sent to another process, since CUDA's "
             "IPC does not cover virtual memory; send its clone()"
         )
-    segment = lease.owner.handle.untyped_storage()
+    segment = handle.untyped_storage()
     # torch keeps this pointer, and so the block, until the receiver has let go.
     stand_in = bytes_at(
         storage.device, segment.data_ptr(), segment.nbytes(), lease
     ).untyped_storage()
-    device, handle, _, offset, *rest = original(stand_in)
+    device, ipc_handle, _, offset, *rest = original(stand_in)
     vars(storage).setdefault("_memory_sent", []).append(stand_in)
     offset += storage.data_ptr() - segment.data_ptr()
-    return (device, handle, storage.nbytes(), offset, *rest)
+    return (device, ipc_handle, storage.nbytes(), offset, *rest)

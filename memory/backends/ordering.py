@@ -1,4 +1,4 @@
-"""Keeping memory from reuse while a stream may touch it."""
+"""Ordering one stream behind another, and keeping memory from reuse while a stream may touch it."""
 
 from __future__ import annotations
 
@@ -11,13 +11,29 @@ from memory.interface.place import CPU, Place
 from memory.interface.streams import Event, Stream, is_external, queues_work
 
 
+def order_behind(lead: Stream, other: Stream, event: Event | None, blocks: bool) -> None:
+    """Has `lead` wait for an event of another stream, by default for all its work so far.
+
+    `blocks` says that the caller is going to wait for `lead`. It is then not left waiting for a
+    stream that is paused, or waits for the caller. A graph waits only for work of its own.
+    """
+    if other is lead or other.backend._lost_in_fork or not queues_work(other):
+        return
+    if lead.backend is other.backend and not blocks:
+        is_possible = getattr(lead, "_can_queue_wait", lambda *_: True)(other, event)
+    else:
+        is_possible = other.can_wait()
+    if is_possible:
+        lead.wait_event(event or other.record_event())
+
+
 def record_on(stream: Stream, lease: Lease | None, memory: Any) -> None:
     """Keep a block of ours, or else a foreign tensor or buffer, from reuse under `stream`."""
     if not queues_work(stream):
         return
     if lease is not None:
         lease.use_on(stream)
-        if not lease.in_torch_storage:
+        if not lease.torch_orders:
             return None
     storage: Any = None
     place = CPU
@@ -27,12 +43,12 @@ def record_on(stream: Stream, lease: Lease | None, memory: Any) -> None:
         place, storage = Place.of(memory.device), memory.untyped_storage()
     if place.kind == stream.place.kind and stream.native is not None:
         # Beside our own blocks, only storage from torch's allocator is resizable.
-        is_torchs = lease.is_recordable() if lease else storage is not None and storage.resizable()
+        is_torchs = lease is not None or (storage is not None and storage.resizable())
         if is_torchs and stream.backend._torch_records_streams():
-            flat = lease.flat_tensor() if lease else torch_bytes(str(place), 0).set_(storage)
+            flat = lease.torch_tensor() if lease else torch_bytes(str(place), 0).set_(storage)
             return flat.record_stream(stream.native)
     # Nothing tells us when it is freed, so cover the work queued so far.
-    pending.hold(stream, (memory, storage, lease and lease.keeper()), place)
+    pending.hold(stream, (memory, storage, lease, lease and lease.keeper()), place)
 
 
 def keep_for_copy(stream: Stream, end: Operand) -> None:
@@ -47,28 +63,32 @@ def make_for_stream(lease: Lease, stream: Stream) -> None:
     """A host block has no stream of its own, but can be meant for one."""
     if queues_work(stream):
         lease.use_on(stream)
-        lease.host_order = HostOrder(stream)
+        lease.host_stream = stream
 
 
-class HostOrder:
-    """Keeps the CPU from reading such a block before the stream has written it."""
+def record_current_stream(lease: Lease) -> None:
+    """Unless that is the block's own, or an external one, which may be gone by the free."""
+    current = lease.source.backend.current_stream(lease.source.place.index or 0)
+    if current is not lease.stream and not is_external(current):
+        record_on(current, lease, None)
 
-    def __init__(self, stream: Stream) -> None:
-        self._stream = stream
-        self._copy: Event | None = None
 
-    def wait_for_stream(self) -> None:
-        if self._stream.can_wait():
-            self._stream.record_event().synchronize()
+def take_on_current_stream(lease: Lease) -> bool:
+    """Makes a workspace safe on the stream that is about to overwrite it, whichever it is for.
 
-    def note_copy(self, stream: object, event: Event) -> None:
-        is_own = stream is self._stream or stream == self._stream.native
-        if is_own and not self._stream.backend.capturing():
-            self._copy = event
-
-    def wait_for_copy(self) -> None:
-        """For a tensor, which is mostly an operand of more queued work: it waits for ours alone."""
-        if (event := self._copy) is not None and self._stream.can_wait():
-            event.synchronize()
-            if self._copy is event:
-                self._copy = None
+    That waits for the stream which had it last. False if it has to be asked again next time.
+    """
+    own, backend = lease.stream, lease.source.backend
+    if not queues_work(own) or backend._lost_in_fork:
+        return False
+    current, last = backend.current_stream(own.place.index or 0), lease.last_stream or own
+    if current is last:
+        return True
+    if backend.capturing():
+        return False
+    order_behind(current, last, None, blocks=False)
+    if is_external(current) and current is not own:
+        return False
+    record_current_stream(lease)
+    lease.last_stream = current
+    return True

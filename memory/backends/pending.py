@@ -7,13 +7,14 @@ then happen is their destructor's job, so an object held for several streams wai
 import contextlib
 import time
 from collections import deque
+from collections.abc import Callable
 
 import attrs
 
 from memory._errors import UnsupportedError
 from memory._native.devices import Poller, RawEvent
 from memory.interface.backend import Backend
-from memory.interface.place import Place
+from memory.interface.place import CPU, SHARED, Place
 from memory.interface.signals import uninterrupted
 from memory.interface.streams import Event, Stream
 from memory.interface.threads import ProcessLock
@@ -29,13 +30,19 @@ class _Entry:
 # The lock guards adding and removing queues. A destructor may re-enter at any point.
 _lock = ProcessLock()
 _queues: dict[Stream, deque[_Entry]] = {}
+# In a forked child, what waited for the parent's streams. Letting it go would call their driver.
+_inherited: list[_Entry] = []
+_PATIENCE_SECONDS = 10  # for a stream that cannot be waited for
 
 
 @uninterrupted
 def hold(stream: Stream, held: object, place: Place | None = None) -> None:
     """Keep `held` until the work now on `stream` is done. Never blocks, and never fails."""
     entry = _Entry(held, place)
-    if not _passed(stream, entry):
+    if stream.backend._lost_in_fork:
+        if place not in (CPU, SHARED):  # which the parent's streams cannot reach here
+            _inherited.append(entry)
+    elif not _passed(stream, entry):
         _enqueue(stream, entry)
 
 
@@ -66,6 +73,31 @@ def poll_thoroughly() -> bool:
     return bool(hurries)
 
 
+def leave_to_parent(backend: Backend) -> None:
+    """In a forked child."""
+    for stream in [each for each in _queues if each.backend is backend]:
+        _inherited.extend(_queues.pop(stream))
+
+
+def wait_until(condition: Callable[[], bool], place: Place) -> bool:
+    """Polls while the streams that hold memory of a place go on. False if they have stopped."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while not condition():
+        queues = [(stream, queue.copy()) for stream, queue in _queues.copy().items()]
+        if any(
+            any(entry.place is place for entry in entries)
+            and _is_worth_waiting_for(stream, entries)
+            for stream, entries in queues
+        ):
+            deadline = time.monotonic() + _PATIENCE_SECONDS
+        elif time.monotonic() > deadline:
+            return False
+        del queues
+        time.sleep(0.001)
+        poll()
+    return True
+
+
 def poller() -> Poller:
     """For the native paths."""
     return Poller(_queues, poll)
@@ -76,6 +108,9 @@ def drain(place: Place, deadline: float) -> None:
     for stream, queue in _queues.copy().items():
         entries, pause = queue.copy(), 1e-5
         if any(entry.place is place for entry in entries):
+            if catch_up := getattr(stream, "_catch_up", None):  # it has no events to poll
+                catch_up()
+                continue
             # Polled, since synchronize() would consume an error meant for the user.
             while time.monotonic() < deadline and _is_worth_waiting_for(stream, entries):
                 time.sleep(pause)

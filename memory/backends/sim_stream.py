@@ -108,6 +108,10 @@ class SimStream(Stream):
     def can_wait(self) -> bool:
         return not self._stalls_before(self._queued)
 
+    def _can_queue_wait(self, other: Stream, event: Event | None) -> bool:
+        """Work of its own waits at once, and not in the queue."""
+        return threading.current_thread() is not self._worker or other.can_wait()
+
     def _stalls_before(self, position: int) -> bool:
         if self._done >= position:
             return False

@@ -13,8 +13,11 @@ import torch
 from memory import _torch_private
 from memory._errors import UnsupportedError
 from memory._native.devices import CurrentStream, RawStream
-from memory._native.handles import has_shim
+from memory._native.handles import Lease, QueuedCopy, has_shim
 from memory._native.pool import Untracked
+from memory.backends import pending
+from memory.backends.ordering import order_behind, record_current_stream
+from memory.backends.record_stream import see_record_stream
 from memory.backends.torch_cap import TorchCap
 from memory.backends.torch_stream import OnlyStream, TorchStream
 from memory.backends.torch_tensors import torch_bytes
@@ -32,6 +35,7 @@ class TorchBackend(Backend):
     """A handle is a flat byte tensor from torch's own allocator."""
 
     _has_torch_stats = True
+    _started_before_fork = False
 
     def __init__(self, vendor: Vendor) -> None:
         self.vendor, self.kind = vendor, vendor.kind
@@ -148,6 +152,49 @@ class TorchBackend(Backend):
     def _raw_stream(self, index: int, handle: int) -> RawStream | None:
         return None
 
+    def _note_unrecordable_export(self, lease: Lease) -> None:
+        if not self.vendor.is_built():
+            return
+        see_record_stream()
+        # torch.distributed records its streams past the dispatcher, and only for a whole allocation.
+        if (
+            lease.torch_orders
+            and torch.distributed.is_available()
+            and torch.distributed.is_initialized()
+        ):
+            others = self._all_streams(lease.source.place.index or 0, often=False)
+            if others is not None:
+                lease.torch_orders = False
+                lease.use_on(others)
+
+    def _export_dlpack(
+        self, tensor: Any, lease: Lease, copies: list[QueuedCopy], options: dict[str, Any]
+    ) -> Any:
+        own, current = lease.stream, self.current_stream(lease.source.place.index or 0)
+        to_host = options.get("dl_device") not in (None, tensor.__dlpack_device__())
+        is_copied = bool(options.get("copy") or to_host)
+        if own is not None and (is_copied or options.get("stream") != -1):
+            for each in copies:
+                order_behind(own, each.stream, each.event, blocks=False)
+        ordered = self._order_dlpack_consumer(own, options)
+        if own is None or self.capturing():
+            return tensor.__dlpack__(**ordered)
+        if not is_copied:
+            self._note_dlpack_consumer(lease, options.get("stream"))
+            return tensor.__dlpack__(**ordered)
+        # torch makes the copy on the current stream, and the consumer has to follow that.
+        order_behind(current, own, None, blocks=False)
+        if to_host:  # torch would wait with the interpreter lock held
+            current.synchronize()
+        capsule = tensor.__dlpack__(**ordered)
+        record_current_stream(lease)
+        self._order_dlpack_consumer(current, options)
+        return capsule
+
+    def _note_dlpack_consumer(self, lease: Lease, given: int | None) -> None:
+        """Keeps the block from reuse under the stream that a consumer has named."""
+        record_current_stream(lease)
+
     def _order_dlpack_consumer(self, own: Stream | None, options: dict[str, Any]) -> dict[str, Any]:
         """torch puts the consumer behind the current stream."""
         if own is not None and options.get("stream") != -1 and not self.capturing():
@@ -252,9 +299,17 @@ class TorchBackend(Backend):
             raise UnsupportedError(f"{what} is unsupported on {self.kind}: {error}") from error
 
 
-def _note_current_devices() -> None:
+def _before_fork() -> None:
     for backend in _opened:
         backend._index.set(backend.current_device())
+        backend._started_before_fork |= backend._initialized()
 
 
-os.register_at_fork(before=_note_current_devices)
+def _after_fork_in_child() -> None:
+    for backend in _opened:
+        backend._lost_in_fork = backend._started_before_fork
+        if backend._lost_in_fork:
+            pending.leave_to_parent(backend)
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)

@@ -68,9 +68,15 @@ class TorchStream(Stream):
         pending.poll()
 
     def can_wait(self) -> bool:
-        if self.backend.capturing():
+        if self.backend._lost_in_fork or self.backend.capturing():
             return False
         return self._raw is None or self._external or not self._raw.is_capturing()
+
+    def _can_queue_wait(self, other: TorchStream, event: Event | None) -> bool:
+        """A capture can wait only for its own work, and waiting for that joins it."""
+        if not self.backend.capturing():
+            return self._raw is None or not self._raw.is_capturing() if event else other.can_wait()
+        return event is None and other._raw is not None and other._raw.is_capturing()
 
 
 class OnlyStream(Stream):

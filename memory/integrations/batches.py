@@ -29,10 +29,10 @@ def take_over_collation(blocks: WorkerBlocks) -> None:
 
     def stack(batch: list[Any], **options: Any) -> Any:
         first = batch[0]
-        if not (_is_dense_on_cpu(first) and first.numel()):
+        if not (_is_dense_on_cpu(first) and first.numel() and blocks.can_share):
             return original(batch, **options)
         nbytes = sum([each.numel() for each in batch]) * first.element_size()
-        storage = reductions.storage_on(blocks.take(nbytes), 0, nbytes)
+        storage = blocks.take(nbytes).storage(0, nbytes)
         return torch.stack(batch, 0, out=first.new(storage).resize_(len(batch), *first.shape))
 
     if functions.get(torch.Tensor) is original:
@@ -51,9 +51,12 @@ class BatchPickler:
         file = io.BytesIO()
         pickler = ForkingPickler(file)
         table: Any = pickler.dispatch_table
-        others = table[torch.UntypedStorage]
+        if not self._blocks.can_share:
+            return bytes(pickler.dumps(batch))
+        others, tensors = table[torch.UntypedStorage], table[torch.Tensor]
+        tensors = getattr(tensors, "otherwise", tensors)
         table[torch.UntypedStorage] = lambda storage: self._reduce(storage) or others(storage)
-        table[torch.Tensor] = functools.partial(self._reduce_tensor, table[torch.Tensor])
+        table[torch.Tensor] = functools.partial(self._reduce_tensor, tensors)
         table.setdefault(np.ndarray, self._reduce_array)
         pickler.dump(batch)
         return file.getvalue()
@@ -61,13 +64,13 @@ class BatchPickler:
     def _reduce_tensor(self, reduce: Callable[[torch.Tensor], Any], tensor: torch.Tensor) -> Any:
         """The plain case skips torch's typed storage, which costs more than all the rest."""
         self._tensor = tensor
-        if reduce is not reduce_tensor or tensor.requires_grad or not _is_dense_on_cpu(tensor):
+        if reduce is not reduce_tensor or not reductions.is_plain(tensor):
             return reduce(tensor)
         layout = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
         return rebuild_tensor, (tensor.untyped_storage(), tensor.dtype, *layout)
 
     def _reduce(self, storage: torch.UntypedStorage) -> Reduced | None:
-        reduced = reductions.reduce_storage(storage) or self._copy(storage)
+        reduced = reductions.reference_to(storage) or self._copy(storage)
         if reduced is not None:
             self.sent.append(reduced[1][0])
         return reduced
@@ -82,8 +85,8 @@ class BatchPickler:
         lease = self._blocks.take(nbytes)
         move_bytes(lease.address, storage.data_ptr(), nbytes)
         if moves:
-            _move(storage, reductions.storage_on(lease, 0, nbytes))
-        return reductions.rebuild_storage, (sharing.send(lease), 0, nbytes)
+            _move(storage, lease.storage(0, nbytes))
+        return reductions.rebuild_storage, (sharing.send(lease), 0, nbytes, True)
 
     def _is_worth_moving(self, storage: torch.UntypedStorage) -> bool:
         """A table that samples are views of, or a constant, must not be copied for each batch."""
@@ -96,7 +99,7 @@ class BatchPickler:
         return tensor.untyped_storage() is storage and 2 * tensor.nbytes < storage.nbytes()
 
     def _reduce_array(self, array: np.ndarray[Any, Any]) -> Any:
-        """It arrives as pickle would bring it: a contiguous, writable copy."""
+        """It arrives as pickle would bring it: a contiguous, writable and private copy."""
         if array.nbytes < _SMALLEST_ARRAY or array.dtype.hasobject or not array.dtype.isnative:
             return array.__reduce__()
         order: Order = "F" if array.flags.fnc else "C"
@@ -125,7 +128,9 @@ def rebuild_tensor(storage: torch.UntypedStorage, dtype: torch.dtype, *layout: A
 def rebuild_array(
     reference: sharing.Reference, shape: tuple[int, ...], dtype: Any, order: Order
 ) -> np.ndarray[Any, Any]:
-    return _array_on(sharing.receive(*reference)._lease(), shape, dtype, order)
+    """On the block, it would be shared with every later fork."""
+    lease = sharing.receive(*reference, may_be_sent=False)._lease()
+    return _array_on(lease, shape, dtype, order).copy(order)
 
 
 def _array_on(lease: Any, shape: tuple[int, ...], dtype: Any, order: Order) -> np.ndarray[Any, Any]:

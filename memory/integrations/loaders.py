@@ -7,8 +7,8 @@ All else happens inside a worker, and the program's own queues are left as they 
 from __future__ import annotations
 
 import contextlib
+import errno
 import pickle
-import resource
 import time
 import warnings
 from collections.abc import Callable
@@ -17,10 +17,10 @@ from typing import Any
 import attrs
 
 from memory import _torch_private
-from memory._native.pool import check_sharing, name_process
+from memory._native.pool import name_process
 from memory.integrations import reductions, sharing
 from memory.integrations.batches import BatchPickler, take_over_collation
-from memory.integrations.worker_blocks import WorkerBlocks
+from memory.integrations.worker_blocks import WorkerBlocks, obstacle_to_sharing
 from memory.interface.options import Options
 
 
@@ -63,13 +63,10 @@ def _in_new_process(options: Options) -> _WorkerLoop:
 
 
 def _can_share() -> bool:
-    try:
-        check_sharing()
-    except OSError as error:
+    error = obstacle_to_sharing()
+    if error is not None and error.errno != errno.EFBIG:  # which the program has asked for
         warnings.warn(f"this DataLoader's batches go torch's way: {error}", RuntimeWarning, 1)
-        return False
-    # All batches in flight are in one file, where torch would have a smaller one for each tensor.
-    return not 0 <= resource.getrlimit(resource.RLIMIT_FSIZE)[0] < 64 << 30
+    return error is None
 
 
 class _DoneEvent:

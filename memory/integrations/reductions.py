@@ -11,8 +11,10 @@ from multiprocessing import util
 from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any
 
+from memory._errors import StateError
 from memory._native.handles import Allocation, Handle, Lease, View, handle_at
 from memory._native.pool import Hold, has_unread_messages
+from memory.allocators import queued_handles
 from memory.integrations import sharing
 from memory.integrations.importing import when_imported
 from memory.interface.buffer import Buffer
@@ -43,6 +45,7 @@ def _register(cls: type, by_reference: Callable[[Any], Reduced | None]) -> None:
     def reduce(value: Any) -> Any:
         return by_reference(value) or (before(value) if before else value.__reduce_ex__(4))
 
+    vars(reduce)["otherwise"] = before
     ForkingPickler.register(cls, reduce)
 
 
@@ -50,7 +53,8 @@ def _register_storages() -> None:
     import torch
 
     cls: Any = torch.UntypedStorage
-    _register(cls, reduce_storage)
+    _register(cls, _reduce_storage)
+    _register(torch.Tensor, _reduce_tensor)
     # torch has no registration point for these two, and would move such a storage off its block.
     is_shared, share = cls.is_shared, cls.share_memory_
     cls.is_shared = lambda self: _lease_under(self) is not None or is_shared(self)
@@ -58,25 +62,73 @@ def _register_storages() -> None:
 
 
 def _reduce_handle(rebuild: Callable[..., Handle], handle: Handle, *more: Any) -> Reduced | None:
-    if handle.place is not SHARED:
+    view = queued_handles.bytes_to_send(handle)
+    if view.place is not SHARED:
         return None
-    if not handle.nbytes:
+    if not view.nbytes:
         return rebuild, (None, 0, 0, *more)
-    lease = _lease_around(handle.ptr, handle.nbytes)
+    lease = _lease_around(view.ptr, view.nbytes)
     if lease is None:
         return None
-    return rebuild, (sharing.send(lease), handle.ptr - lease.address, handle.nbytes, *more)
+    return rebuild, (sharing.send(lease), view.ptr - lease.address, view.nbytes, *more)
 
 
 def _reduce_buffer(buffer: Buffer) -> Reduced | None:
     return _reduce_handle(rebuild_buffer, buffer, buffer._tag)
 
 
-def reduce_storage(storage: torch.UntypedStorage) -> Reduced | None:
+def _reduce_storage(storage: torch.UntypedStorage) -> Reduced | None:
     if (lease := _lease_under(storage)) is None:
         return None
+    if lease.is_batch and _uses_named_files():
+        return _leave_to_torch(storage, lease)
+    return reference_to(storage)
+
+
+def reference_to(storage: torch.UntypedStorage) -> Reduced | None:
+    """None unless it is on the place."""
+    if (lease := _lease_under(storage)) is None:
+        return None
+    try:
+        reference = sharing.send(lease)
+    except StateError:
+        if not lease.is_batch:
+            raise
+        return _leave_to_torch(storage, lease)
     offset = storage.data_ptr() - lease.address
-    return rebuild_storage, (sharing.send(lease), offset, storage.nbytes())
+    return rebuild_storage, (reference, offset, storage.nbytes(), lease.is_batch)
+
+
+def _uses_named_files() -> bool:
+    """torch's tensors then cost no descriptor, and a message outlives its sender. So must a batch."""
+    import torch.multiprocessing
+
+    return bool(torch.multiprocessing.get_sharing_strategy() == "file_system")
+
+
+def _leave_to_torch(storage: torch.UntypedStorage, lease: Lease) -> None:
+    """Which moves it. An array may still point at the old bytes."""
+    vars(storage)["_memory_moved_from"] = lease
+
+
+def _reduce_tensor(tensor: torch.Tensor) -> Reduced | None:
+    """It arrives as an export, and so as an alias of those that the receiver has on its bytes."""
+    if not is_plain(tensor) or (lease := _lease_under(storage := tensor.untyped_storage())) is None:
+        return None
+    offset, itemsize = storage.data_ptr() - lease.address, tensor.element_size()
+    if lease.is_batch or offset % itemsize or not tensor.numel():
+        return None
+    layout = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
+    return rebuild_export, (sharing.send(lease), offset, storage.nbytes(), tensor.dtype, *layout)
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its storage, dtype and layout are all there is to send."""
+    import torch
+
+    is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    is_marked = tensor.requires_grad or tensor.is_conj() or tensor.is_neg()
+    return is_dense and tensor.is_cpu and not is_marked
 
 
 def _lease_under(storage: torch.UntypedStorage) -> Lease | None:
@@ -123,15 +175,26 @@ def rebuild_buffer(
     return Buffer._around(block, tag) if isinstance(block, Allocation) else block
 
 
-def rebuild_storage(reference: sharing.Reference, offset: int, nbytes: int) -> torch.UntypedStorage:
-    return storage_on(_receive(reference)._lease(), offset, nbytes)
+def rebuild_storage(
+    reference: sharing.Reference, offset: int, nbytes: int, is_batch: bool
+) -> torch.UntypedStorage:
+    enable()
+    lease = sharing.receive(*reference, may_be_sent=not (is_batch and _uses_named_files()))._lease()
+    lease.is_batch = is_batch
+    return lease.storage(offset, nbytes)
 
 
-def storage_on(lease: Lease, offset: int, nbytes: int) -> torch.UntypedStorage:
-    """It needs no shim, and so no compiler."""
-    import torch
-
-    return torch.frombuffer(lease, dtype=torch.uint8, offset=offset, count=nbytes).untyped_storage()
+def rebuild_export(
+    reference: sharing.Reference,
+    offset: int,
+    nbytes: int,
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    start: int,
+) -> torch.Tensor:
+    flat = _receive(reference)._lease().tensor(dtype, offset, nbytes - nbytes % dtype.itemsize)
+    return flat.as_strided(shape, strides, flat.storage_offset() + start).detach()
 
 
 class _ExitWait:

@@ -26,6 +26,10 @@ if TYPE_CHECKING:
     from multiprocessing.resource_sharer import DupFd
 
 _PR_GET_DUMPABLE = 3
+_WHY_NOT_SENT = {
+    errno.EBADF: "the program has closed its file",
+    errno.EOVERFLOW: "262,144 messages about its process's blocks have not been read yet",
+}
 
 
 @attrs.frozen
@@ -69,10 +73,12 @@ Reference = tuple[Ticket, Route]
 
 def send(lease: Lease) -> Reference:
     """It holds the block until it is received, or until this process ends."""
-    lease.wait_for_stream()
-    ticket, descriptor = lease.owner.send()
-    if descriptor < 0:
-        raise StateError("a shared block cannot be sent, since the program has closed its file")
+    lease.wait_for_streams()
+    try:
+        ticket, descriptor = lease.owner.send()
+    except OSError as error:
+        why = _WHY_NOT_SENT.get(error.errno or 0, str(error))
+        raise StateError(f"a shared block cannot be sent: {why}") from None
     route = _route(os.getpid(), ticket[0], descriptor)
     if _libc().prctl(_PR_GET_DUMPABLE) != 1:
         from multiprocessing import reduction
@@ -81,21 +87,22 @@ def send(lease: Lease) -> Reference:
     return ticket, route
 
 
-def receive(ticket: Ticket, route: Route) -> Allocation:
+def receive(ticket: Ticket, route: Route, may_be_sent: bool = True) -> Allocation:
+    """A block that is not to be sent on needs no descriptor, once its owner has ended."""
     pool = shared_place().pool
     try:
-        if route.copy is None and (block := pool.receive(ticket)) is not None:
+        if route.copy is None and (block := pool.receive(ticket, may_be_sent)) is not None:
             return block
         with route.file.reached(None if route.copy is None else route.copy.detach()) as descriptor:
-            return cast(Allocation, pool.receive(ticket, descriptor))
+            return cast(Allocation, pool.receive(ticket, may_be_sent, descriptor))
     except (OSError, EOFError) as error:
         number = getattr(error, "errno", None)
         if number in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
             raise
-        if _has_ended(route.file.pid):
+        if route.file.pid != str(os.getpid()) and _has_ended(route.file.pid):
             why = "it ended before its message was read"
         elif number in (errno.ESTALE, errno.ENOENT):
-            why = "the block is gone, so its message must have been read before"
+            why = "its message has been read before"
         elif number == errno.EUSERS:
             why = "1,023 other processes hold its blocks already"
         else:

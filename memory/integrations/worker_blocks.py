@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import errno
 import functools
+import os
+import resource
 import time
 from collections.abc import Callable, Sequence
 
 from memory._native.handles import Allocation, Lease
-from memory._native.pool import SharedPool
+from memory._native.pool import SharedPool, check_sharing
 from memory.integrations import sharing
 from memory.interface.options import Options
 from memory.interface.place import SHARED
@@ -19,6 +22,17 @@ _MOST_WAIT = 0.5
 _HANDOVER = 0.02  # from a loader's next request until its loop drops the batch before
 
 
+def obstacle_to_sharing() -> OSError | None:
+    try:
+        check_sharing()
+    except OSError as error:
+        return error
+    # All batches in flight are in one file, where torch would have a smaller one for each tensor.
+    if 0 <= resource.getrlimit(resource.RLIMIT_FSIZE)[0] < 64 << 30:
+        return OSError(errno.EFBIG, os.strerror(errno.EFBIG))
+    return None
+
+
 class WorkerBlocks:
     """A worker that has two batches out and no further request is ahead of the loop, which is about
     to drop the older one. Waiting for that block costs the loop nothing, and spares a third."""
@@ -28,6 +42,11 @@ class WorkerBlocks:
         self._batches: list[Sequence[sharing.Reference]] = [(), ()]  # the last two that were sent
         self.batches_sent = 0
         self._waits = True  # until that fails, as it does for a loop that keeps its batches
+
+    @functools.cached_property
+    def can_share(self) -> bool:
+        """Asked late, since the worker's own code may have confined it, as by chroot."""
+        return obstacle_to_sharing() is None
 
     @functools.cached_property
     def _place(self) -> sharing.SharedPlace:
@@ -50,7 +69,9 @@ class WorkerBlocks:
         block = block or self._pool.take(nbytes)
         if block is None:  # the facade makes room, or raises
             block = self._place.facade.allocate(self._place.arenas.get(SHARED), nbytes, None, None)
-        return block._lease()
+        lease = block._lease()
+        lease.is_batch = True
+        return lease
 
     def _wait_for_cached(self, nbytes: int) -> Allocation | None:
         if block := self._pool.take_cached(nbytes):

@@ -14,6 +14,7 @@ from memory._errors import UnsupportedError
 
 if TYPE_CHECKING:
     from memory._native.devices import CurrentStream
+    from memory._native.handles import Lease, QueuedCopy
     from memory._native.pool import Pages
     from memory.interface.options import Settings
     from memory.interface.streams import Stream
@@ -61,6 +62,8 @@ class BackendHooks:
     _shares_pages_with_children = False
     # Its blocks count in a job: as private memory, or as memory that other processes can map.
     _in_host_memory = _in_shared_memory = False
+    # This process was forked after the driver had started, and so must not call it.
+    _lost_in_fork = False
 
     def _usable_strategy(self, wanted: str) -> str:
         """The one of `strategies` that serves in place of `wanted`."""
@@ -122,6 +125,25 @@ class BackendHooks:
     def _all_streams(self, index: int, often: bool) -> Stream | None:
         """Stands for the streams that torch may use unseen. `often` trades delay for less work."""
         return None
+
+    def _prepare_exports(self) -> None:
+        """Called before the first tensor on one of its blocks."""
+
+    def _note_unrecordable_export(self, lease: Lease) -> None:
+        """A block is about to get a storage whose streams torch's allocator will ignore."""
+
+    def _note_unknown_consumer(self, lease: Lease) -> None:
+        """Another library may use a block on a stream that can be gone by the block's free."""
+
+    def _export_dlpack(
+        self, tensor: Any, lease: Lease, copies: list[QueuedCopy], options: dict[str, Any]
+    ) -> Any:
+        """A capsule of a block's tensor. `copies` are those still queued on its bytes."""
+        if options.get("copy"):  # which the CPU makes at once
+            for stream in {lease.stream, *(each.stream for each in copies)}:
+                if stream is not None and stream.can_wait():
+                    stream.record_event().synchronize()
+        return tensor.__dlpack__(**self._order_dlpack_consumer(lease.stream, options))
 
     def _order_dlpack_consumer(self, own: Stream | None, options: dict[str, Any]) -> dict[str, Any]:
         """Put a consumer behind a block's stream, and give the options for torch's `__dlpack__`."""

@@ -9,11 +9,11 @@ from memory._native.devices import CurrentStream
 from memory._native.handles import Allocation, Operand, operand
 from memory.backends import pending
 from memory.backends.devices import Devices
-from memory.backends.ordering import keep_for_copy
+from memory.backends.ordering import keep_for_copy, order_behind
 from memory.backends.torch_tensors import flat_bytes
 from memory.interface.backend import Span
 from memory.interface.place import CPU, PINNED, Place
-from memory.interface.streams import Event, Stream, StreamLike, kept_in_capture
+from memory.interface.streams import Event, Stream, StreamLike, kept_in_capture, queues_work
 
 CHUNK = 4 << 20
 Allocate = Callable[[Place, int, Stream | None], Allocation]
@@ -23,7 +23,7 @@ class Copies:
     def __init__(self, devices: Devices, allocate: Allocate) -> None:
         self._devices, self._allocate = devices, allocate
 
-    # The native DeviceCopies calls these three, and `route` for all that it cannot do.
+    # The native DeviceCopies calls these four, and `route` for all that it cannot do.
 
     def cuda_current_stream(self, index: int) -> CurrentStream | None:
         return self._devices.backend("cuda")._native_current_stream(index)
@@ -34,6 +34,17 @@ class Copies:
     def keep_until(self, end: Operand, stream: Stream, event: Event) -> None:
         pending.hold_behind(stream, event, end, CPU if end.on_host else stream.place)
 
+    def wait_for_blocks(self, lead: Stream, dst: Operand, src: Operand, is_queued: bool) -> None:
+        """A block's own stream may still have work on it, also from its previous holder. So may a
+        stream on which we have queued a copy."""
+        leases = [end.lease for end in (dst, src) if end.lease is not None]
+        for own in {lease.stream or lease.host_stream for lease in leases}:
+            if own is not None:
+                order_behind(lead, own, None, blocks=not is_queued)
+        for end in (dst, src):
+            for copy in end.copies_ahead(end is dst, lead) or ():
+                order_behind(lead, copy.stream, copy.event, blocks=not is_queued)
+
     def route(self, dst: Operand, src: Operand, stream: StreamLike | None) -> Event | None:
         pending.poll()
         target, source = self._span(dst), self._span(src)
@@ -42,7 +53,6 @@ class Copies:
             lead = self._devices.current_stream(ends[0])
             if lead.backend.capturing():
                 raise UnsupportedError(f"during graph capture a copy on {ends[0]} needs stream=")
-            _wait_for_own_streams(lead, dst, src)
         else:
             lead = self._devices.stream(stream)
             # Any other stream can join a capture, by waiting for the current one.
@@ -52,13 +62,18 @@ class Copies:
                 raise PlaceError(
                     f"a copy from {source.place} to {target.place} cannot run on {lead.place}"
                 )
+        self.wait_for_blocks(lead, dst, src, stream is not None)
         transfer = _Transfer(self, lead, [dst, src])
         finished = False
         try:
             if source.nbytes:
                 transfer.run(target, source, ends)
             if stream is not None:
-                return lead.record_event()
+                event = lead.record_event()
+                if queues_work(lead) and not lead.backend.capturing():
+                    dst.note_queued(lead, event, True)
+                    src.note_queued(lead, event, False)
+                return event
             lead.synchronize()
             finished = True
             return None
@@ -76,19 +91,10 @@ class Copies:
             if lease is None or (lease.in_torch_storage and end.tensor is not None):
                 handle, offset = flat_bytes(end.tensor), end.offset
             elif lease.in_torch_storage:
-                handle, offset = lease.flat_tensor(), end.offset
+                handle, offset = lease.torch_tensor(), end.offset
             else:
                 handle, offset = lease.owner.handle, end.address - lease.owner.address
         return Span(place, handle, offset, end.address, end.nbytes)
-
-
-def _wait_for_own_streams(lead: Stream, *ends: Operand) -> None:
-    """A block's own stream may still have work on it, also from its previous holder."""
-    for own in {end.lease.stream for end in ends if end.lease is not None}:
-        if own is not None and own is not lead:
-            event = own.record_event()
-            if own.can_wait():  # it may be waiting for the caller
-                lead.wait_event(event)
 
 
 class _Transfer:

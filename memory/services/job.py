@@ -11,9 +11,9 @@ _COMMIT_SLACK = 4 << 20  # a pool commits a little more than it is asked for
 
 def job_stats(fullest: bool = False) -> JobStats:
     """As of now, or of the fullest moment since `native.keep_fullest_moment`."""
-    if not native.is_in_job():
-        raise StateError("job_stats() needs memory.init(job=True), or `device-memory run`")
     job = native.read_job(fullest)
+    if not (job["processes"] and native.is_in_job()):  # another thread may just have left it
+        raise StateError("job_stats() needs memory.init(job=True), or `device-memory run`")
     processes = tuple(ProcessStats(**each) for each in job["processes"])
     return JobStats(
         processes=processes,
@@ -26,7 +26,7 @@ def job_stats(fullest: bool = False) -> JobStats:
 
 def job_headroom() -> int | None:
     """None without a limit."""
-    if not native.is_in_job() or native.set_job_limit(None, may_raise=False) is None:
+    if native.set_job_limit(None, may_raise=False) is None:
         return None
     job = native.read_job()
     if job["limit"] is None:

@@ -114,14 +114,24 @@ class Reservation:
             refuse_capture(self._arena.place, backend, "put a Buffer to sleep")
             self._wait_for_streams(lease)
             if keep:
-                with self._tags:
-                    parked = self._facade.alloc(CPU, lease.nbytes, None)
-                self._copy(parked, buffer._whole())
-                self._parked = parked
+                self._park(buffer)
             self._drop_pages(lease)
         if not keep:
             self._parked = None
             buffer._note_overwritten()
+
+    def _park(self, buffer: Allocation) -> None:
+        lease = buffer._lease()
+        with self._tags:
+            parked = self._facade.alloc(CPU, lease.nbytes, None)
+        contents = operand(buffer._whole(), "src")
+        try:
+            lease.set_asleep(True)  # first, or another thread's write could come after the copy
+            self._copies.route(operand(parked, "dst"), contents, None)
+        except BaseException:
+            lease.set_asleep(False)
+            raise
+        self._parked = parked
 
     def wake(self, buffer: Allocation) -> None:
         lease = buffer._lease()
@@ -129,7 +139,7 @@ class Reservation:
             return
         try:
             self.grow(buffer, lease.nbytes)
-            lease.asleep = False
+            lease.set_asleep(False)
             if self._parked is not None:
                 self._copy(buffer._whole(), self._parked)
         except BaseException:
@@ -149,7 +159,7 @@ class Reservation:
                 stream.synchronize()
 
     def _drop_pages(self, lease: Lease) -> None:
-        lease.asleep = True
+        lease.set_asleep(True)
         lease.owner.handle.decommit(0)
         self._arena.reserving.get(lease.stream).disown(lease)
 

@@ -78,9 +78,9 @@ def paused(stream):
         word.value = 1
 
 
-def delay(stream):
+def delay(stream, seconds=0.1):
     """Holds it back for a moment, for calls that ought to wait."""
-    _pause(stream, 0.1)
+    _pause(stream, seconds)
 
 
 def external_stream():

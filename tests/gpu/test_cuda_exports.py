@@ -43,7 +43,7 @@ def test_tensors_are_plain_and_autograd_hears_of_writes(ctx):
     torch.save(x, file := io.BytesIO())
     assert read(torch.load(io.BytesIO(file.getvalue()))) == read(x)
     loss = (x * torch.ones(3, device="cuda", requires_grad=True)).sum()
-    memory.copy(block, b"x")
+    memory.copy(block, b"x", dst_offset=8)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
 
@@ -177,3 +177,34 @@ def test_Triton_writes_a_block_and_a_cache_and_reads_pinned_memory(ctx, tmp_path
     for target in (ctx.empty(64), ctx.buffer(max_nbytes=MiB).alloc(64)):
         sys.modules["increment"].kernel[(1,)](target, source)
         assert read(target) == bytes(range(1, 65))
+
+
+@pytest.mark.parametrize("offset", [0, 512])
+def test_an_export_grows_off_its_block_and_the_handle_keeps_its_bytes(ctx, offset):
+    block = filled(ctx.place, data := pattern(1024))
+    grown = block.tensor(None, 256, offset).resize_(MiB)
+    assert read(grown)[:256] == data[offset:][:256]
+    memory.copy(grown, bytes(MiB))
+    _overwriting = [filled(ctx.place, bytes(1024)) for _ in range(3)]
+    assert read(block) == data
+    del block, _overwriting
+    assert memory.stats(ctx.place).allocated == 0
+
+
+def test_the_shim_lets_go_of_a_block_as_soon_as_its_tensor_has_grown_off_it_with_no_python(ctx):
+    allocated(ctx.place)
+    _grown = ctx.empty(MiB).resize_(2 * MiB)
+    assert allocated(ctx.place) == 0
+
+
+def test_exports_alias_where_they_overlap_and_save_no_other_bytes(ctx):
+    block = filled(ctx.place, data := pattern(MiB))
+    x, y, other = (block.tensor(None, 100, offset) for offset in (1001, 1000, 0))
+    with pytest.raises(RuntimeError, match="single memory location"):
+        x.copy_(y)
+    version = other._version
+    memory.copy(x, x)
+    assert (other._version, x._version) == (version, y._version)
+    for tensor, expected in ((x, data[1000:1101]), (other, data[:100])):
+        torch.save(tensor, file := io.BytesIO())
+        assert bytes(torch.load(io.BytesIO(file.getvalue())).untyped_storage().cpu()) == expected

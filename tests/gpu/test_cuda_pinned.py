@@ -156,3 +156,10 @@ def test_blocks_that_outlive_the_table_or_the_program_end_quietly():
         print(kept[0].cuda().item())
     """
     assert gpu_child(code) == "97"
+
+
+def test_exported_blocks_do_not_pile_up_behind_a_slow_stream(gpu):
+    delay(gpu.new_stream(), 2)
+    for _ in range(100):
+        memory.alloc("pinned", 4 * MiB).tensor(None)
+    assert memory.stat_peak("reserved", "pinned") < 150 * MiB

@@ -11,6 +11,7 @@ from cuda_tools import (
     memset,
     nvidia,
     paused,
+    simulated,
     two_devices,
 )
 from helpers import MiB, allocated, filled, pattern, read, reserved
@@ -278,3 +279,134 @@ def test_a_streams_pointer_is_the_drivers():
     side = ctx.new_stream()
     assert (ctx.stream.ptr, side.__cuda_stream__()) == (0, (0, side.native.cuda_stream))
     assert torch.cuda.ExternalStream(side.ptr).cuda_stream == side.native.cuda_stream != 0
+
+
+@pytest.mark.parametrize("place", ["cuda", "pinned"])
+def test_a_queued_copy_waits_for_a_third_stream(ctx, place):
+    third, side, result = ctx.new_stream(), ctx.new_stream(), memory.alloc("cuda", 100)
+    for value in (7, 8):  # the second time natively
+        block = memory.alloc(place, 100, stream=third)
+        source = filled("cuda", bytes([value] * 100))
+        delay(third)
+        memcpy(block.ptr, source.ptr, 100, third.ptr)
+        memory.copy(result, block, stream=side)
+        assert read(result) == bytes([value] * 100)  # which follows that copy
+
+
+@pytest.mark.parametrize("make", [lambda ctx: ctx.empty(100), lambda ctx: ctx.buffer().alloc(100)])
+def test_a_contexts_tensor_is_safe_on_the_current_stream_too(ctx, make):
+    other, result = ctx.new_stream(), memory.alloc("pinned", 100)
+    delay(ctx.stream)
+    memset(ctx.empty(100).data_ptr(), 9, 100, ctx.stream)  # its last holder's work
+    with other:
+        tensor = make(ctx)
+    memset(tensor.data_ptr(), 7, 100, other)
+    with paused(other):
+        memcpy(result.ptr, tensor.data_ptr(), 100, other.ptr)
+        del tensor
+        _overwriting = overwrite(ctx, 100)
+    other.synchronize()
+    assert bytes(result.view()) == bytes([7] * 100)
+
+
+@pytest.mark.parametrize("offset", [0, 512])
+def test_torchs_own_record_stream_works_on_an_export(ctx, offset):
+    data, side, result = pattern(1024), ctx.new_stream(), memory.alloc("pinned", 512)
+    tensor = filled(ctx.place, data).tensor(None, 512, offset)
+    side.wait_stream(ctx.stream)
+    with paused(side):
+        memcpy(result.ptr, tensor.data_ptr(), 512, side.ptr)
+        tensor[3:].record_stream(side.native)
+        del tensor
+        _overwriting = overwrite(ctx, 1024)
+    side.synchronize()
+    assert bytes(result.view()) == data[offset:][:512]
+
+
+def test_a_part_of_a_block_waits_for_every_stream_beside_torch_distributed(gpu, monkeypatch):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    gpu.buffer(2).tensor(None, offset=1)  # torch's streams are made now, and not under the pause
+    data, side, result = pattern(1024), gpu.new_stream(), memory.alloc("pinned", 512)
+    tensor = filled(gpu.place, data).tensor(None, offset=512)
+    with paused(side):
+        memcpy(result.ptr, tensor.data_ptr(), 512, side.ptr)
+        del tensor
+        _overwriting = overwrite(gpu, 1024)
+    side.synchronize()
+    assert bytes(result.view()) == data[512:]
+
+
+@pytest.mark.parametrize("options", [{"copy": True}, {"dl_device": (1, 0)}])
+def test_a_dlpack_copy_has_the_blocks_bytes(ctx, options):
+    own, theirs, result = ctx.new_stream(), ctx.new_stream(), memory.alloc("pinned", 100)
+    block = filled(ctx.place, bytes(100), stream=own)
+    delay(own)
+    memset(block.ptr, 7, 100, own)
+    with ctx.new_stream():
+        imported = torch.from_dlpack(block.__dlpack__(stream=theirs.ptr, **options))
+    memcpy(result.ptr, imported.data_ptr(), 100, theirs.ptr)
+    theirs.synchronize()
+    assert (bytes(result.view()), imported.data_ptr() != block.ptr) == (bytes([7] * 100), True)
+
+
+def test_a_block_is_not_reused_under_a_dlpack_consumer_on_a_stream_of_torchs(ctx):
+    side, result = ctx.new_stream(), memory.alloc("pinned", 100)
+    with side:
+        imported = torch.from_dlpack(filled(ctx.place, pattern(100), stream=ctx.stream))
+    with paused(side):
+        memcpy(result.ptr, imported.data_ptr(), 100, side.ptr)
+        del imported
+        _overwriting = overwrite(ctx, 100)
+    side.synchronize()
+    assert bytes(result.view()) == pattern(100)
+
+
+@two_devices
+def test_a_ranks_helper_thread_makes_no_context_on_the_first_device():
+    code = """
+        from cuda_tools import delay
+        memory.init()
+        device_contexts.set_current("cuda:1")
+        ctx = device_contexts.get()
+        side, target = ctx.new_stream(), ctx.empty(3)
+        delay(side)
+        event = memory.copy(target, filled("pinned", b"abc").tensor(None), stream=side)
+        calls = event.query, lambda: memory.alloc("pinned", 8 * MiB), event.synchronize
+        for call in (*calls, side.synchronize, side.can_wait, memory.release):
+            assert not isinstance(together(call)[0], Exception)
+        print(*map(torch._C._cuda_hasPrimaryContext, (0, 1)))
+    """
+    assert gpu_child(code) == "False True"
+
+
+@simulated
+def test_a_forked_worker_makes_no_call_of_its_parents_driver():
+    code = """
+        from cuda_tools import paused, simulator
+        memory.init()
+        ctx = device_contexts.get()
+        side, target, staged = ctx.new_stream(), ctx.empty(3), filled("cpu", b"abc")
+        memory.record_stream(staged, side)
+        with paused(side):
+            memory.copy(target, filled("pinned", b"abc"), stream=side)
+            memory.record_stream(kept := memory.alloc("pinned", 3), side)
+            if not os.fork():
+                del staged, kept
+                blocks = [memory.alloc(place, 5 * MiB) for place in ("cpu", "shared")]
+                memory.copy(*blocks), memory.release("cpu"), memory.headroom("cpu")
+                print(simulator.simulated_calls_after_fork(), allocated("cpu") // MiB, flush=True)
+                os._exit(0)
+            os.wait()
+    """
+    assert gpu_child(code, PYTHONWARNINGS="ignore") == "0 5"
+
+
+@simulated
+def test_finding_the_current_place_under_mig_starts_no_driver():
+    code = """
+        import ctypes
+        memory.init()
+        place, count = device_contexts.current_place(), len(device_contexts.places())
+        print(place, count, ctypes.CDLL(None).simulated_started())
+    """
+    assert gpu_child(code, CUDA_VISIBLE_DEVICES="MIG-0e1f") == "cuda:0 4 0"

@@ -6,7 +6,9 @@ from multiprocessing.reduction import ForkingPickler
 import pytest
 import torch
 from cuda_tools import (
+    call,
     delay,
+    external_stream,
     memset,
     nvidia,
     paused,
@@ -146,3 +148,35 @@ def test_it_is_copied_to_and_from_another_device(gpu, both_devices):
     cache = gpu.buffer(3, max_nbytes=GiB)
     memory.copy(cache.alloc(3), filled("cuda:1", b"abc"))
     assert read(cache.to("cuda:1")) == b"abc"
+
+
+@pytest.mark.parametrize("destroyed", [False, True])
+@pytest.mark.parametrize("through", ["dlpack", "interface"])
+def test_it_is_not_unmapped_under_another_librarys_stream(gpu, through, destroyed):
+    gpu.buffer(1, max_nbytes=1)  # torch's streams are made now, and not under the pause
+    cache, theirs = gpu.buffer(100, max_nbytes=GiB), external_stream()
+    if through == "dlpack":
+        cache.__dlpack__(stream=theirs.cuda_stream)
+    else:
+        assert cache.view().__cuda_array_interface__
+    with paused(theirs):
+        memset(cache.ptr, 7, 100, theirs)
+        if destroyed:
+            assert call("cudaStreamDestroy", theirs.cuda_stream) == 0
+        cache.free()
+        memory.alloc("pinned", 1)  # any call that polls
+        assert reserved(gpu.place) == 2 * MiB
+    gpu.buffer(max_nbytes=1) if destroyed else memory.release(gpu.place)
+    assert reserved(gpu.place) == 0
+
+
+def test_its_tensors_raise_while_it_sleeps(gpu):
+    cache = gpu.buffer(max_nbytes=GiB)
+    memory.copy(tensor := cache.alloc(3), b"abc")
+    view = tensor[1:]
+    cache.sleep()
+    for use in (tensor.cpu, view.clone, lambda: view.copy_(torch.zeros(2)), lambda: read(view)):
+        with pytest.raises(RuntimeError, match="asleep"):
+            use()
+    cache.wake()
+    assert view.cpu().numpy().tobytes() == b"bc"

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "purger.hpp"
+#include "scrub.hpp"
 #include "take.hpp"
 
 namespace dm {
@@ -130,6 +131,7 @@ DM_FAST_PATH void free_block(Block* b) {
   Pool& pool = *b->pool;
   if (!pool.heaps) return free_uncached(b);
   pool.freed_sizes.add(b->size);
+  scrub(b);
   if (DM_OBSERVED(pool.guard)) return free_guarded(b);
   AfterFree after;
   {

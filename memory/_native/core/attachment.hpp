@@ -7,6 +7,7 @@
 
 #include "allocate.hpp"
 #include "holder_table.hpp"
+#include "seat_lock.hpp"
 
 namespace dm {
 
@@ -21,10 +22,12 @@ class Attachment {
  public:
   explicit Attachment(int descriptor) : file(descriptor), table(file) {}
 
-  SharedFile file;
+  SharedFile file;  // its descriptor holds no lock, and is needed only to map more and to send
   HolderTable table;
   Seat seat;
   SharedPages* owner = nullptr;  // if this process cuts blocks from the file
+  // Otherwise its descriptor is closed once the owner has gone, and its blocks cannot be sent on.
+  bool sends = false;
 
   // These need the lock. On failure the cause is in errno.
 
@@ -35,7 +38,7 @@ class Attachment {
     std::random_device random;
     if (!made->table.create(u64{random()} << 32 | random())) return nullptr;
     made->owner = owner;
-    made->seat = made->table.take_seat(descriptor, true);
+    made->seat = made->take_seat(made->lock(), true);
     return made->seat.epoch ? made : nullptr;
   }
 
@@ -45,7 +48,7 @@ class Attachment {
     auto made = std::make_shared<Attachment>(descriptor);
     if (u64 found = 0; pread(descriptor, &found, sizeof found, 0) < 0 || found != token)
       return errno = ESTALE, nullptr;
-    if (made->table.open()) made->seat = made->table.take_seat(descriptor, false);
+    if (made->table.open()) made->seat = made->take_seat(made->lock(), false);
     return made->seat.epoch ? made : nullptr;
   }
 
@@ -64,10 +67,12 @@ class Attachment {
   }
 
   // For a record that this process holds.
-  Ticket send(u32 r) {
+  std::optional<Ticket> send(u32 r) {
+    Ticket ticket{table.token(), r, table.generation(r), seat.index, seat.epoch, 0, 0};
+    if (!table.post(ticket)) return std::nullopt;
     table.add(r, seat, HolderTable::MESSAGE);
     unread_from_ = std::min(unread_from_, r);
-    return {table.token(), r, table.generation(r), seat.index, seat.epoch};
+    return ticket;
   }
 
   bool is_current(const Ticket& ticket) const {
@@ -81,13 +86,14 @@ class Attachment {
     if (!is_current(ticket) || ticket.seat >= HolderTable::SEATS) return errno = ESTALE, Range{};
     bool is_held = locals_[r].holds;
     if (!is_held && !table.claim(r, ticket.generation, seat)) return errno = ESTALE, Range{};
-    table.subtract(r, {ticket.seat, ticket.epoch}, HolderTable::MESSAGE);
     const HolderTable::Record& record = table.record(r);
     u64 segment = file.map(record.extent);
-    if (!segment) {
+    if (!segment || !table.take_message(ticket)) {
       if (!is_held) table.release(r, seat);
+      if (segment) errno = ESTALE;
       return {};
     }
+    table.subtract(r, {ticket.seat, ticket.epoch}, HolderTable::MESSAGE);
     ++locals_[r].holds, held_records_ += !is_held;
     u64 address = segment + (record.bytes.from - record.extent.from);
     return {address, address + record.bytes.size()};
@@ -122,26 +128,29 @@ class Attachment {
   // A forked child holds all that its parent does. That has to be so before either of them goes on,
   // so the parent takes the child's seat. If it cannot, the two use one seat.
   void before_fork() {
-    child_descriptor_ = -1, child_seat_ = seat;
     if (!held_records_) return;
-    if (int other = SharedFile::reopen(file.descriptor()); other >= 0) {
-      if (Seat taken = table.take_seat(other, false); taken.epoch)
-        child_descriptor_ = other, child_seat_ = taken;
-      else
-        close(other);
-    }
+    child_seat_ = take_seat(other_lock(), false);
+    if (!child_seat_.epoch) child_seat_ = seat;
+    (other_lock() ? other_lock() : lock()).lend(true);
     for (u32 r = 0; r < locals_.size(); ++r)
       if (locals_[r].holds) table.claim(r, table.generation(r), child_seat_);
   }
 
   void after_fork_in_parent() {
-    if (child_descriptor_ >= 0) close(child_descriptor_);
+    if (held_records_ && !other_lock()) lock().lend(false);
+    other_lock().release();
   }
 
   // Adds the blocks that only the parent's receivers hold to `unheld`.
   void after_fork_in_child(std::vector<Block*>& unheld) {
-    if (child_descriptor_ >= 0 || !held_records_) file.replace_descriptor(child_descriptor_);
-    seat = child_seat_, unread_from_ = ~u32{0};
+    if (other_lock() || !held_records_) {
+      lock().forget();
+      own_lock_ = !own_lock_;
+    }
+    lock().lend(false);
+    if (held_records_) seat = child_seat_;
+    unread_from_ = ~u32{0}, punching_ = 0;
+    sends |= owner != nullptr;
     if (!std::exchange(owner, nullptr)) return;
     for (Local& local : locals_)
       if (!local.holds && local.block) unheld.push_back(std::exchange(local.block, nullptr));
@@ -163,13 +172,17 @@ class Attachment {
       all = departures != seen_departures_ || !(is_owner || has_punched_);
       if ((!all && releases == seen_releases_) || !map_records()) return;
       seen_departures_ = departures, seen_releases_ = releases, count = locals_.size();
-      has_punched_ = !is_owner;
+      has_punched_ = !is_owner, punching_ += !is_owner;
     }
     std::vector<Block*> freed;
     for (u32 first = 0; first < count; first += STEP) retire_some(first, all, freed);
     for (Block* b : freed) free_block(b);
     // The search takes time for each record, so it waits until it has something to gain.
-    if (!is_owner && (all || retired_bytes_ >= 16 * u64{count})) punch_gaps(count);
+    if (is_owner) return;
+    if (all || retired_bytes_ >= 16 * u64{count}) punch_gaps(count);
+    SharingLock lock(sharing_mutex);
+    --punching_;
+    close_if_unneeded();
   }
 
  private:
@@ -179,6 +192,25 @@ class Attachment {
     u32 holds = 0;
     Block* block = nullptr;
   };
+
+  SeatLock& lock() { return locks_[own_lock_]; }
+  SeatLock& other_lock() { return locks_[!own_lock_]; }  // a child's, during a fork
+
+  Seat take_seat(SeatLock& kept, bool as_owner) {
+    int descriptor = SharedFile::reopen(file.descriptor());
+    if (descriptor < 0) return {};
+    Seat taken = table.take_seat(descriptor, as_owner);
+    if (taken.epoch) return kept.keep(descriptor) ? taken : Seat{};
+    int error = errno;
+    close(descriptor);
+    errno = error;
+    return {};
+  }
+
+  // Once the owner's cache has been freed, the rest can be through our own mappings.
+  void close_if_unneeded() {
+    if (!owner && !sends && has_punched_ && !punching_) file.replace_descriptor(-1);
+  }
 
   bool map_records() {
     u32 count = table.records();
@@ -216,9 +248,19 @@ class Attachment {
       for (u32 r = first; r < std::min(first + STEP, count); ++r)
         if (table.is_in_use(r)) kept.push_back(table.record(r).bytes);
     }
-    kept.push_back({file.size(), UNLIMITED});
+    std::map<u64, Range> mappings;
+    if (SharingLock lock(sharing_mutex); file.descriptor() < 0) mappings = file.mappings();
+    kept.push_back({std::max<u64>(file.size(), mappings.empty() ? 0 : UNLIMITED / 2), UNLIMITED});
     std::sort(kept.begin(), kept.end(), [](Range a, Range b) { return a.from < b.from; });
-    for (u64 i = 1; i < kept.size(); ++i) file.punch({kept[i - 1].to, kept[i].from});
+    for (u64 i = 1; i < kept.size(); ++i) {
+      Range gap{kept[i - 1].to, kept[i].from};
+      if (mappings.empty()) file.punch(gap);
+      for (auto [offset, at] : mappings) {
+        Range part{std::max(gap.from, offset), std::min(gap.to, offset + at.size())};
+        if (part.size())
+          SharedFile::punch_mapped({part.from - offset + at.from, part.to - offset + at.from});
+      }
+    }
   }
 
   std::vector<Local> locals_;  // by record
@@ -228,7 +270,9 @@ class Attachment {
   bool has_punched_ = false;
   std::atomic<u64> retired_bytes_{0};
   double unheld_since_ = seconds_now();
-  int child_descriptor_ = -1;
+  int punching_ = 0;  // the threads that may be using the descriptor outside the lock
+  SeatLock locks_[2];
+  bool own_lock_ = false;
   Seat child_seat_;
 };
 

@@ -10,6 +10,11 @@ namespace dm {
 
 inline Heap& heap_of(const Block* b) { return b->pool->heaps[b->size_class]; }
 
+// For a block that has nothing above it, and gives that place up.
+inline void pass_top(const Block* b, Block* next) {
+  if (b->pool->page_size && heap_of(b).top == b) heap_of(b).top = next;
+}
+
 // The part of a cached block that could go back to the source.
 inline Range purgeable_part(const Block* b) {
   if (u64 page = b->pool->page_size) return b->range().inner(page);
@@ -69,7 +74,10 @@ inline Block* add_segment(Pool& pool, const Segment& segment, SizeClass size_cla
 inline Segment remove_segment(Block* b) {
   Segment segment{b->address, b->size, b->owner};
   if (b->below) b->below->above = nullptr;
-  if (b->above) b->above->below = nullptr;
+  if (b->above)
+    b->above->below = nullptr;
+  else
+    pass_top(b, b->below);
   b->pool->mapped -= b->size;
   nodes.give_back(b);
   return segment;
@@ -86,7 +94,10 @@ inline Block* split_at(Block* b, u64 address) {
   rest->owner = b->owner;
   rest->state = b->state;
   rest->size_class = b->size_class;
-  if (b->above) b->above->below = rest;
+  if (b->above)
+    b->above->below = rest;
+  else
+    pass_top(b, rest);
   b->above = rest;
   b->size -= rest->size;
   return rest;
@@ -106,7 +117,10 @@ inline void absorb_above(Block* b) {
   Block* above = b->above;
   b->size += above->size;
   b->above = above->above;
-  if (b->above) b->above->below = b;
+  if (b->above)
+    b->above->below = b;
+  else
+    pass_top(above, b);
   nodes.give_back(above);
 }
 
@@ -160,7 +174,7 @@ inline void end_use(Block* b) {
   b->pool->ledger->used -= b->size;
   if (b->state == State::Live) return count_free(*b->pool, user_address(b), b->use.charge);
   emit(Action::FreeCompleted, *b->pool, user_address(b), b->use.charge);
-  drop_reference(b->use.charge.stack);
+  drop_references(b->use.charge);
 }
 
 // The bytes to skip at the start of free space `b`, so that blocks of a round size do not all begin

@@ -32,8 +32,8 @@ class Capture final : NodeReader {
   }
 
   ~Capture() {
-    for (u64 i = 0; i < block_count; ++i) drop(block(i).charge);
-    for (u64 i = 0; i < event_count; ++i) drop(event(i).charge);
+    for (u64 i = 0; i < block_count; ++i) destroy_references(block(i).charge);
+    for (u64 i = 0; i < event_count; ++i) destroy_references(event(i).charge);
   }
 
   // A joined block has the requested bytes of all its parts, and the owner of the first.
@@ -48,7 +48,7 @@ class Capture final : NodeReader {
         }
         if (!last.charge.nbytes) std::swap(last.charge, next.charge);
         last.size += next.size, last.charge.nbytes += next.charge.nbytes;
-        drop(next.charge);
+        destroy_references(next.charge);
       }
       block_count = kept;
     }
@@ -62,10 +62,6 @@ class Capture final : NodeReader {
 
  private:
   static constexpr u64 STEP = 64;
-
-  static void drop(const Charge& charge) {
-    if (charge.stack) charge.stack->destroy();
-  }
 
   bool copy_if_room(Ring* ring, bool stop) {
     Lock lock;
@@ -106,7 +102,7 @@ class Capture final : NodeReader {
   void add(const Block* b, Range range, const Charge& charge) {
     if (!range.size()) return;
     const Pool& pool = *b->pool;
-    add_reference(charge.stack);
+    add_references(charge);
     (*blocks_)[block_count++] = {&pool,
                                  range.from,
                                  range.size(),

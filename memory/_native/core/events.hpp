@@ -37,17 +37,16 @@ struct Ring {
 
   // After `stop_ring`.
   ~Ring() {
-    for (u64 i = 0; i < std::min(total, capacity); ++i)
-      if (Stack* stack = events[i].charge.stack) stack->destroy();
+    for (u64 i = 0; i < std::min(total, capacity); ++i) destroy_references(events[i].charge);
   }
 
   void push(const Event& event) {
     if (total >= capacity) {
       if (uncopied.from == total - capacity) copy_next();
-      drop_reference(events[position].charge.stack);
+      drop_references(events[position].charge);
     }
     events[position] = event;
-    add_reference(event.charge.stack);
+    add_references(event.charge);
     if (++position == capacity) position = 0;
     ++total;
   }
@@ -56,7 +55,7 @@ struct Ring {
   bool copy_next() {
     if (!uncopied.size()) return false;
     *copies = events[uncopied.from++ % capacity];
-    add_reference(copies++->charge.stack);
+    add_references(copies++->charge);
     return true;
   }
 
@@ -85,19 +84,19 @@ inline void emit(Action action, const Pool& pool, u64 address, const Charge& cha
   if (DM_OBSERVED(is_recording())) broadcast(action, *pool.ledger, pool.label, address, charge);
 }
 
-// An admitted charge starts to count. Whoever keeps it now holds a reference to its stack.
+// An admitted charge starts to count. Whoever keeps it now holds its references.
 inline void count_allocation(Pool& pool, u64 address, const Charge& charge) {
   pool.ledger->add_charge(charge);
-  if (!DM_OBSERVED(address_of(charge.stack) | is_recording())) return;
-  add_reference(charge.stack);
+  if (!DM_OBSERVED(address_of(charge.stack) | address_of(charge.tags) | is_recording())) return;
+  add_references(charge);
   emit(Action::Alloc, pool, address, charge);
 }
 
 inline void count_free(Pool& pool, u64 address, const Charge& charge) {
   pool.ledger->remove_charge(charge);
-  if (!DM_OBSERVED(address_of(charge.stack) | is_recording())) return;
+  if (!DM_OBSERVED(address_of(charge.stack) | address_of(charge.tags) | is_recording())) return;
   emit(Action::Free, pool, address, charge);
-  drop_reference(charge.stack);
+  drop_references(charge);
 }
 
 // `change` may wrap round, to subtract.

@@ -23,7 +23,7 @@ inline void before_fork() {
 }
 
 inline void after_fork(bool in_child) {
-  if (in_child) membership.detach_in_child(), census.after_fork_in_child();
+  if (in_child) membership.detach_in_child(), census.after_fork_in_child(), tag_readers = 0;
   Lock::mutex().unlock();
   stacks.mutex.unlock();
   census.mutex.unlock();

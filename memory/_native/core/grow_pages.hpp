@@ -111,8 +111,7 @@ inline Block* find_purged(const Heap& heap, u64 size, u64 page) {
   return nullptr;
 }
 
-// Address space is cheap, and blocks merge only within a segment, so segments are generous.
-inline Segment reserve_generously(Pool& pool, u64 size, u64 wanted) {
+inline Segment reserve_granules(Pool& pool, u64 size, u64 wanted) {
   u64 least = round_up(size, GRANULE);
   return pool.source->reserve(least, std::max(least, round_up(wanted, GRANULE)));
 }
@@ -126,24 +125,38 @@ inline Claim claim_for(Block* purged, const Request& r) {
   return claim_up_to(purged, std::max(end, purged->address + 1), !r.wants_fresh);
 }
 
+// Blocks merge only within a segment, so one is extended where that can be done. Otherwise a new
+// one has room for a few such blocks. Either way the addresses stay in proportion to their use:
+// they count against `ulimit -v`, and mlockall makes them resident.
+inline Segment reserve_more(Pool& pool, u64 size, u64 end, u64 mapped, bool& extensible) {
+  u64 step = round_up(std::max(size + 4 * KiB, std::min(mapped / 8, 64 * MiB)), GRANULE);
+  Segment segment = end ? pool.source->extend(end, step) : Segment{};
+  if (!segment.size) segment = pool.source->extend(0, step);
+  if ((extensible = segment.size)) return segment;
+  return reserve_granules(pool, size, std::max(std::min(mapped, GiB), 4 * std::min(size, GiB)));
+}
+
 // An empty claim if the source refuses.
 inline Claim find_room(Pool& pool, const Request& r) {
-  u64 wanted;
+  Heap& heap = pool.heaps[r.size_class];
+  u64 end, mapped;
   {
     LockWithNodes lock;
     if (!lock) return {};
     Block* fit = find_cached(pool, r.size_class, r.size);
     if (fit && needs_pages_for_lead(fit, r)) return claim_for(fit->above, r);
-    if (Block* purged = find_purged(pool.heaps[r.size_class], r.size, pool.page_size))
-      return claim_for(purged, r);
-    wanted = std::clamp(pool.mapped, 256 * MiB, 1 * GiB);
+    if (Block* purged = find_purged(heap, r.size, pool.page_size)) return claim_for(purged, r);
+    end = heap.top ? heap.top->end() : 0, mapped = pool.mapped;
   }
-  Segment segment = reserve_generously(pool, r.size, std::max(wanted, 4 * std::min(r.size, GiB)));
+  bool extensible;
+  Segment segment = reserve_more(pool, r.size, end, mapped, extensible);
   if (!segment.size) return {};
   if (LockWithNodes lock; lock) {
     Block* purged = add_segment(pool, segment, r.size_class);
-    insert_purged(purged);
-    return claim_for(purged, r);
+    if (extensible && heap.top && heap.top->end() == purged->address)
+      purged->below = heap.top, heap.top->above = purged;
+    if (extensible) heap.top = purged;
+    return claim_for(return_purged(purged), r);
   }
   pool.source->release(segment, nullptr);
   return {};

@@ -24,6 +24,7 @@ struct Seat {
 struct Ticket {
   u64 token;  // the file's
   u32 record, generation, seat, epoch;
+  u32 slot, serial;  // see `post`
 };
 
 class HolderTable {
@@ -41,9 +42,9 @@ class HolderTable {
   explicit HolderTable(SharedFile& file) : file_(file) {}
 
   bool create(u64 token) {
-    if (!file_.extend(header_extent().size()).size() || !file_.allocate(header_extent()) || !open())
+    if (!file_.extend(header_extent().size()).size() || !allocate_slots(FIRST) || !open())
       return false;
-    header_->token = token;
+    header_->token = token, header_->open_slots = FIRST;
     return true;
   }
 
@@ -178,10 +179,37 @@ class HolderTable {
       if (word.compare_exchange_weak(seen, seen - unit)) return;
   }
 
+  // Messages. Each has a slot until it is read, so that reading it again takes no other's count.
+
+  // Fills in the ticket's slot and serial. False if there are too many.
+  bool post(Ticket& ticket) {
+    constexpr u32 LOOK_AT = 16;
+    ticket.serial = ++header_->serials;
+    for (u32 open = header_->open_slots;; open *= 2) {
+      for (u32 i = 0; i < (open == SLOTS ? SLOTS : LOOK_AT); ++i) {
+        ticket.slot = (ticket.serial + i) % open;
+        u64 seen = header_->slots[ticket.slot];
+        if (!is_unread(seen) && header_->slots[ticket.slot].compare_exchange_strong(seen, id(ticket)))
+          return true;
+      }
+      if (open == SLOTS) return errno = EOVERFLOW, false;
+      if (!allocate_slots(2 * open)) return false;
+      raise_to(header_->open_slots, 2 * open);
+    }
+  }
+
+  // True for its first reader alone.
+  bool take_message(const Ticket& ticket) {
+    u64 expected = id(ticket);
+    return ticket.slot < header_->open_slots &&
+           header_->slots[ticket.slot].compare_exchange_strong(expected, 0);
+  }
+
   bool has_unread_messages(u32 r, Seat seat) const { return counts(r, seat) & field(MESSAGE); }
 
  private:
-  static constexpr u32 CHUNKS = 20, FIRST = 512;
+  static constexpr u32 CHUNKS = 20, FIRST = 512, SLOTS = 1 << 18;
+  static constexpr u32 EPOCH_MASK = (1 << 22) - 1;  // what a slot has of it
   static constexpr u64 COUNTS = (u64{1} << 40) - 1;  // a cell's low bits; the epoch is above
 
   struct Header {
@@ -189,7 +217,22 @@ class HolderTable {
     std::atomic<u32> records, seats, releases, departures;  // `seats`: the most ever taken
     std::atomic<u64> chunks[CHUNKS];                        // their offsets
     std::atomic<u32> epochs[SEATS];
+    std::atomic<u32> serials, open_slots;  // only the open ones have pages
+    std::atomic<u64> slots[SLOTS];
   };
+
+  bool allocate_slots(u32 count) const {
+    return file_.allocate({0, sizeof(Header) - (SLOTS - count) * sizeof(u64)});
+  }
+
+  static u64 id(const Ticket& ticket) {
+    return u64{ticket.seat} << 54 | u64{ticket.epoch & EPOCH_MASK} << 32 | ticket.serial;
+  }
+
+  // A message ends with its sender.
+  bool is_unread(u64 id) const {
+    return id && (header_->epochs[id >> 54] & EPOCH_MASK) == (id >> 32 & EPOCH_MASK);
+  }
 
   // Records, their marks, and a row of cells for each seat. Only rows in use have pages.
   struct Chunk {

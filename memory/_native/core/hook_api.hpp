@@ -21,4 +21,6 @@ struct dm_tracker_api {
   // Counts a failure. Gives what to add to torch's message, or null.
   const char* (*explain_refusal)(int device, uint64_t nbytes, uint64_t device_free,
                                  uint64_t stream);
+  // Once torch has no more use for tags that were handed on.
+  void (*release_tags)(void* tags);
 };

@@ -131,6 +131,7 @@ DM_FAST_PATH bool hook_free(void* data) noexcept {
   } else {
     remove_from_index(b);
     if (b->use.charge.nbytes > LARGEST_SMALL || DM_OBSERVED(pool.guard)) return free_block(b), true;
+    scrub(b);
     ThreadCache& cache = caches.threads[thread_cache_index()];
     Lock lock;
     end_use(b);

@@ -17,19 +17,30 @@ class HostPages final : public PageSource {
       : PageSource(SYSTEM_PAGE, true),
         huge_pages_(huge_pages),
         // Where the system gives huge pages to all, or to none, asking would change nothing.
-        on_request_(huge_pages == HugePages::Auto &&
-                    std::strstr(FileText<>("/sys/kernel/mm/transparent_hugepage/enabled").text,
-                                "[madvise]")) {
+        on_request_(huge_pages == HugePages::Auto && system_says("[madvise]")),
+        all_huge_(huge_pages == HugePages::Always ||
+                  (huge_pages == HugePages::Auto && system_says("[always]"))) {
     pages_on_demand = true;
   }
 
-  // Address space alone, in whole granules. Gives 0 on failure.
-  u64 map(u64 size) const {
-    u64 address = map_aligned(size, MAP_NORESERVE);
-    if (!address) return 0;
-    apply_option({address, address + size});
-    mark({address, address + size}, true);
-    return address;
+  // These three are for a range outside any pool, and work by whole granules. It can be used only
+  // where it has been opened, and closing drops the pages.
+
+  // Gives 0 on failure.
+  u64 map_closed(u64 size) const { return adopt(map_aligned(size, MAP_NORESERVE, PROT_NONE), size); }
+
+  bool open(Range range) const {
+    return !range.size() || !mprotect(pointer(range.from), range.size(), READ_WRITE);
+  }
+
+  void close(Range range) {
+    if (!range.size()) return;
+    if (map_anonymous(range.size(), MAP_FIXED | MAP_NORESERVE, range.from, PROT_NONE)) {
+      clear_flags(range);
+      return apply_option(range);
+    }
+    mprotect(pointer(range.from), range.size(), PROT_NONE);
+    madvise(pointer(range.from), range.size(), MADV_DONTNEED);
   }
 
   // Whether an address lies in a range that any such source has mapped.
@@ -41,7 +52,22 @@ class HostPages final : public PageSource {
   Segment reserve(u64 least, u64 wanted) override {
     if (!commit({0, least})) return {};  // before the cache is given up for it
     for (u64 size : {address_space_is_free() ? wanted : least, least})
-      if (u64 address = map(size)) return {address, size};
+      if (u64 address = adopt(map_aligned(size, MAP_NORESERVE), size)) return {address, size};
+    return {};
+  }
+
+  // Linux fills a gap in the address space from its top. So a new segment is put at the bottom of a
+  // wide one, which is found by mapping it for a moment.
+  Segment extend(u64 end, u64 size) override {
+    constexpr u64 GAP = 64 * GiB;
+    if (size > UNLIMITED / 2 || !address_space_is_free() || !commit({0, size})) return {};
+    u64 address = end ? map_anonymous(size, MAP_NORESERVE, end)
+                      : map_aligned(size + GAP, MAP_NORESERVE, PROT_NONE);
+    if (!address) return {};
+    Range range{address, address + size};
+    if (!end) unmap({range.to, range.to + GAP});
+    if (end ? address == end : open(range)) return {adopt(address, size), size};
+    unmap(range);
     return {};
   }
 
@@ -63,7 +89,7 @@ class HostPages final : public PageSource {
 
   // Whole granules are mapped afresh, which also frees their page tables, drops their advice and
   // lets the kernel merge their mappings again.
-  void decommit(Range range) override {
+  bool decommit(Range range) override {
     Range whole = range.inner(GRANULE);
     if (whole.size() && map_anonymous(whole.size(), MAP_FIXED | MAP_NORESERVE, whole.from)) {
       clear_flags(whole);
@@ -73,10 +99,14 @@ class HostPages final : public PageSource {
     }
     for (Range edge : {range.below(whole), range.above(whole)}) {
       if (!edge.size()) continue;
-      set_advice(edge.outer(GRANULE), false);  // or khugepaged would fill the hole again
+      // Or khugepaged would fill the hole again.
+      all_huge_ ? forbid_huge_pages(edge.outer(GRANULE)) : set_advice(edge.outer(GRANULE), false);
       discard_pages(edge);
     }
+    return true;
   }
+
+  void scrub(Range pages) override { reset_attributes(pages, true); }
 
   bool can_move() const override { return movable_ && moved_granules_ < MOST_MOVED; }
 
@@ -92,6 +122,7 @@ class HostPages final : public PageSource {
     if (moved != pointer(to)) return recover(moved, from, to);
     u8 before = size == GRANULE ? flags->exchange(MOVED) : flags->fetch_or(MOVED | SPLIT);
     if (!(before & MOVED)) ++moved_granules_;
+    if (size == GRANULE && before & HOLED) --holed_granules_;
     if (flags_of(from.from) & ADVISED) advise_huge_pages({to, to + size}, false);
     return true;
 #else
@@ -101,6 +132,7 @@ class HostPages final : public PageSource {
 
   // Advice outlasts the block that asked for it, so it is taken back for one that does not ask.
   void prepare(Range range, bool huge_pages) override {
+    if (all_huge_ && holed_granules_) allow_huge_pages(range.inner(GRANULE));
     if (!on_request_) return;
     if (huge_pages)
       set_advice(range.inner(GRANULE), true);
@@ -109,9 +141,39 @@ class HostPages final : public PageSource {
   }
 
  private:
-  enum Flag : u8 { ADVISED = 1, MOVED = 2, SPLIT = 4 };
-  // Each moved granule may be a mapping of its own, and Linux allows 65,530 by default.
-  static constexpr u64 MOST_MOVED = 16384;
+  enum Flag : u8 { ADVISED = 1, MOVED = 2, SPLIT = 4, HOLED = 8 };
+  // Each such granule may be a mapping of its own, and Linux allows 65,530 by default.
+  static constexpr u64 MOST_MOVED = 16384, MOST_HOLED = 8192;
+
+  static bool system_says(const char* choice) {
+    return std::strstr(FileText<>("/sys/kernel/mm/transparent_hugepage/enabled").text, choice);
+  }
+
+  static void forbid_huge_pages(Range granules) {
+    for (u64 at = granules.from; at < granules.to && holed_granules_ < MOST_HOLED; at += GRANULE) {
+      auto* flags = granules_.find_or_add(at);
+      if (flags && !(flags->fetch_or(HOLED) & HOLED)) ++holed_granules_;
+      advise_huge_pages({at, at + GRANULE}, false);
+    }
+  }
+
+  // For granules that one block fills.
+  static void allow_huge_pages(Range granules) {
+    for (u64 at = granules.from; at < granules.to; at += GRANULE) {
+      if (!(flags_of(at) & HOLED)) continue;
+      granules_.find(at)->fetch_and(~HOLED);
+      --holed_granules_;
+      advise_huge_pages({at, at + GRANULE}, true);
+    }
+  }
+
+  // For a new mapping, or 0.
+  u64 adopt(u64 address, u64 size) const {
+    if (!address) return 0;
+    apply_option({address, address + size});
+    mark({address, address + size}, true);
+    return address;
+  }
 
   void apply_option(Range range) const {
     if (huge_pages_ != HugePages::Auto) advise_huge_pages(range, huge_pages_ == HugePages::Always);
@@ -128,11 +190,12 @@ class HostPages final : public PageSource {
   }
 
   static void clear_flags(Range granules) {
-    for (u64 at = granules.from; at < granules.to && advised_granules_ + moved_granules_;
+    for (u64 at = granules.from; at < granules.to && advised_granules_ + moved_granules_ + holed_granules_;
          at += GRANULE) {
       u8 flags = flags_of(at) ? granules_.find(at)->exchange(0) : 0;
       if (flags & ADVISED) --advised_granules_;
       if (flags & MOVED) --moved_granules_;
+      if (flags & HOLED) --holed_granules_;
     }
   }
 
@@ -172,9 +235,9 @@ class HostPages final : public PageSource {
 
   static inline AddressMap<u8, 21, 33> granules_;
   static inline AddressMap<bool, 21, 33> mapped_;
-  static inline std::atomic<u64> advised_granules_{0}, moved_granules_{0};
+  static inline std::atomic<u64> advised_granules_{0}, moved_granules_{0}, holed_granules_{0};
   const HugePages huge_pages_;
-  const bool on_request_;
+  const bool on_request_, all_huge_;
 };
 
 }  // namespace dm

@@ -30,7 +30,8 @@ class Membership {
       table->limit = table->ceiling = UNLIMITED;
       table->capacity = std::min<u64>(JobTable::ROWS, (length / sizeof(JobRow) - 1) / 2);
     }
-    file_ = file.release();  // and with it the mapping, which stays for good
+    if (SharedFile* left = file_.exchange(file.release())) left_.push_back(left);
+    unmap_left();
     name_ = name, fullest_ = {};
     return take_row(*table, false);
   }
@@ -45,13 +46,22 @@ class Membership {
       lone_row.continue_from(*own_row);
       own_row.exchange(&lone_row)->pid = 0;
     }
-    file_->replace_descriptor(-1);
+    file().replace_descriptor(-1);
+    if (!JobInUse::count) left_.push_back(file_.exchange(nullptr));
+    unmap_left();
   }
 
-  int descriptor() const { return file_->descriptor(); }
+  int descriptor() const { return file_ ? file().descriptor() : -1; }
+
+  // Gives the limit that holds now, and none outside a job.
+  u64 set_limit(u64 nbytes, bool may_raise, bool is_ceiling) {
+    JobInUse job;
+    return job.table() ? job.table()->set_limit(nbytes, may_raise, is_ceiling) : UNLIMITED;
+  }
 
   void rename(const std::string& name) {
     {
+      JobInUse job;
       std::lock_guard<std::mutex> held(*mutex_);
       name_ = name;
       own_row.load()->name = name;
@@ -61,7 +71,8 @@ class Membership {
 
   // As of a new round, or of the fullest moment up to it.
   JobFigures sample(bool fullest) {
-    JobTable* table = job_table;
+    JobInUse in_use;
+    JobTable* table = in_use.table();
     if (!table) return {};
     sample_job(*table);
     JobFigures job = read_figures(*table);
@@ -79,6 +90,7 @@ class Membership {
 
   void detach_in_child() {
     own_row = &lone_row;
+    JobInUse::count = 0;
     inherited_ = job_table.exchange(nullptr);
     thread_.forget();
     mutex_ = new std::mutex;
@@ -89,19 +101,27 @@ class Membership {
   // The parent's lock must end with the parent, so the child opens the file anew.
   void rejoin_in_child() {
     if (!inherited_) return;
-    file_->replace_descriptor(SharedFile::reopen(file_->descriptor()));
+    file().replace_descriptor(SharedFile::reopen(file().descriptor()));
     take_row(*inherited_, true);
   }
 
  private:
   static constexpr u32 LEADER = 0;  // a member locks the byte after its row's number
 
+  SharedFile& file() const { return *file_; }
+
+  // The tables of the jobs that it has left, unless a thread may still be reading one.
+  void unmap_left() {
+    if (JobInUse::count) return;
+    for (SharedFile* left : std::exchange(left_, {})) delete left;
+  }
+
   int take_row(JobTable& table, bool forked) {
     u32 at = 0;
-    int descriptor = file_->descriptor();
+    int descriptor = file().descriptor();
     while (at < table.capacity && (table.members[at].pid || !SharedFile::lock(descriptor, at + 1)))
       ++at;
-    if (at == table.capacity) return file_->replace_descriptor(-1), EUSERS;
+    if (at == table.capacity) return file().replace_descriptor(-1), EUSERS;
     JobRow& row = table.members[at];
     {
       Lock lock;
@@ -139,7 +159,7 @@ class Membership {
     }
   }
 
-  bool try_to_lead() { return leads_ = leads_ || SharedFile::lock(file_->descriptor(), LEADER); }
+  bool try_to_lead() { return leads_ = leads_ || SharedFile::lock(file().descriptor(), LEADER); }
 
   u32 answer(JobTable& table) {
     JobRow& row = *own_row;
@@ -182,7 +202,8 @@ class Membership {
     trim_malloc();
   }
 
-  SharedFile* file_ = nullptr;
+  std::atomic<SharedFile*> file_{nullptr};
+  std::vector<SharedFile*> left_;
   JobTable* inherited_ = nullptr;
   BackgroundThread thread_;
   bool leads_ = false, samples_first_ = false;
@@ -198,7 +219,7 @@ inline Membership& membership = *new Membership;
 inline bool Membership::is_alive(JobRow& row) {
   JobTable* table = job_table;
   if (&row == own_row || !table) return true;
-  const SharedFile& file = *membership.file_;
+  const SharedFile& file = membership.file();
   return (file.descriptor() >= 0 && file.is_locked(&row - table->members + 1)) ||
          maps_anonymous_file(row.pid, file.inode());
 }

@@ -1,6 +1,8 @@
 // Rounds, in which all processes of a job take a fresh sample, and the limit that rests on them.
 #pragma once
 
+#include <optional>
+
 #include "job_figures.hpp"
 #include "purge.hpp"
 
@@ -99,7 +101,8 @@ inline thread_local bool refused_by_job = false;
 class JobClaim {
  public:
   JobClaim(Pool& pool, u64 nbytes) {
-    if (nbytes && pool.counts_in_job() && (table_ = job_table)) granted_ = make(pool, nbytes);
+    if (!nbytes || !pool.counts_in_job() || !job_table) return;
+    if ((table_ = job_.emplace().table())) granted_ = make(pool, nbytes);
   }
 
   ~JobClaim() {
@@ -134,6 +137,7 @@ class JobClaim {
     return shortage;
   }
 
+  std::optional<JobInUse> job_;
   JobTable* table_ = nullptr;
   JobRow* row_ = nullptr;
   u64 nbytes_ = 0;

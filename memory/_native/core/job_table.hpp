@@ -128,8 +128,24 @@ struct JobTable {
   }
 };
 
-// Null outside a job. A table stays mapped for good, since other threads may be reading it.
+// Null outside a job.
 inline std::atomic<JobTable*> job_table{nullptr};
+
+// The present table, or null. It stays mapped while this lives, also if the process leaves the job.
+class JobInUse {
+ public:
+  static inline std::atomic<u32> count{0};
+
+  JobInUse() { ++count, table_ = job_table; }
+  ~JobInUse() { --count; }
+  JobInUse(const JobInUse&) = delete;
+
+  JobTable* table() const { return table_; }
+
+ private:
+  JobTable* table_;
+};
+
 inline JobRow lone_row{};
 // This process's row, which changes under the lock.
 inline std::atomic<JobRow*> own_row{&lone_row};

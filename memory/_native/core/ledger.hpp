@@ -55,7 +55,7 @@ struct Gauge {
   }
 };
 
-// Tags and their sets are interned and never freed, so blocks and events may point at them.
+// Tags and their sets are interned. tags.pxi frees those that have long been idle.
 struct Tag {
   std::string name;
   std::size_t id = 0;
@@ -65,7 +65,21 @@ struct Tag {
 // The distinct tags of some nested `with` blocks, outermost first.
 struct TagSet : Noted {
   std::vector<Tag*> tags;
+  mutable std::atomic<u64> references{0};  // of blocks, events and copies of those
 };
+
+// The threads that read the names in an account outside the lock. No tag is freed meanwhile.
+inline std::atomic<u32> tag_readers{0};
+
+struct ReadingTags {
+  ReadingTags() { ++tag_readers; }
+  ~ReadingTags() { --tag_readers; }
+};
+
+inline bool is_referenced(const TagSet& set) {
+  Lock lock;  // under which a resized block drops its reference, and takes it again
+  return set.references;
+}
 
 // What this thread's requests are charged to, in place of the tags that its context has open.
 inline thread_local const TagSet* thread_tags = nullptr;
@@ -80,6 +94,24 @@ struct Charge {
   const TagSet* tags;
   Stack* stack;
 };
+
+// For whatever keeps a copy of a charge.
+inline void add_references(const Charge& charge) {
+  add_reference(charge.stack);
+  if (DM_OBSERVED(charge.tags)) ++charge.tags->references;
+}
+
+// Under the lock.
+inline void drop_references(const Charge& charge) {
+  drop_reference(charge.stack);
+  if (DM_OBSERVED(charge.tags)) --charge.tags->references;
+}
+
+// Without it.
+inline void destroy_references(const Charge& charge) {
+  if (charge.stack) charge.stack->destroy();
+  if (charge.tags) --charge.tags->references;
+}
 
 struct Account {
   const Tag* tag = nullptr;
@@ -103,6 +135,11 @@ class Accounts {
       if (!chunks_[k].compare_exchange_strong(none, chunk)) delete[] chunk;
     }
     return true;
+  }
+
+  // Under the lock, so that its id can be another tag's.
+  void close(const Tag* tag) {
+    if (chunks_[chunk_of(tag->id)]) (*this)[tag] = {};
   }
 
   Account& operator[](const Tag* tag) const {
@@ -260,6 +297,11 @@ struct Ledger : Noted {
         if (account.tag) found.push_back(account);
     });
     return found;
+  }
+
+  void close_account(const Tag* tag) {
+    Lock lock;
+    accounts.close(tag);
   }
 
   void reset_peaks() {

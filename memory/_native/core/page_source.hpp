@@ -28,10 +28,15 @@ class PageSource {
   bool pages_on_demand = false;
   u64 commit_step = GRANULE;   // how far the pool commits ahead of a request
   bool releases_parts = true;  // of a segment, if it has pages
+  std::atomic<bool> keeps_pages{false};  // `decommit` has failed, and is not asked again
   const bool cpu_cached;  // read through the CPU's caches, so equal blocks are worth staggering
 
   // A segment of `wanted` bytes if that is convenient, and at least of `least`.
   virtual Segment reserve(u64 least, u64 wanted) = 0;
+
+  // Addresses right above a segment's `end`, which become part of it. With no `end`, a new segment
+  // that is likely to have room for that. Only a source with pages can, and it need not.
+  virtual Segment extend(u64 /*end*/, u64 /*size*/) { return {}; }
 
   // A source that has to wait gives false, and calls `finish_release(ticket)` once it is done.
   // With no ticket the segment was never counted.
@@ -39,7 +44,11 @@ class PageSource {
 
   // False if there is no room. New pages read as zero, and those that were moved in stay.
   virtual bool commit(Range) { return true; }
-  virtual void decommit(Range) {}
+  // False if the system keeps the pages.
+  virtual bool decommit(Range) { return true; }
+
+  // Undoes what a block's user may have done to these pages: see scrub.hpp.
+  virtual void scrub(Range) {}
 
   // Puts pages of one granule at the same offset in another, and leaves their old range to be
   // decommitted.

@@ -17,6 +17,7 @@ struct Heap {
   // With a paged source, the purged ranges. Otherwise the wholly free segments, which other streams
   // can take, and which are not among `cached`.
   Bins unused;
+  Block* top = nullptr;  // the highest block of the segment that is extended when it has no room
 };
 
 // The very large sizes that lie within about a factor of two of a block that has been freed. Any

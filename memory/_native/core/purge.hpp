@@ -47,6 +47,24 @@ inline void decommit(Block* b) {
   finish_purge(b);
 }
 
+// For pages from `begin_purge`. False if the system keeps them, so that they count again. Those of
+// a closed pool go with its last segment.
+inline bool decommit_or_keep(Block* b) {
+  Pool& pool = *b->pool;
+  if (!pool.source->decommit(b->range())) {
+    pool.source->keeps_pages = true;
+    if (Lock lock; !pool.closed) {
+      nodes.before_change(b);
+      count_pages(b, true);
+      return_to_cache(b);
+      return false;
+    }
+  }
+  hooked_blocks.shrink(b->range());
+  finish_purge(b);
+  return true;
+}
+
 // Under the lock: a segment that is in no bin starts on its way back. It counts as reserved until
 // it is gone, since its stream may have work queued on it.
 inline void begin_release(Block* b) {
@@ -79,6 +97,7 @@ DM_SLOW_PATH u64 purge(Pool& pool, u64 want, bool safe_only = false) {
       LockWithNodes lock;
       b = pool.by_age.first;
       if (!lock || !b || (safe_only && !is_safe_to_share(b))) break;
+      if (pool.source->keeps_pages && !pool.closed) break;
       if (!done) want = std::min(want, pool.ledger->purgeable);  // other threads may go on freeing
       if (pool.page_size) {
         Range pages = purgeable_part(b);
@@ -88,20 +107,26 @@ DM_SLOW_PATH u64 purge(Pool& pool, u64 want, bool safe_only = false) {
         remove_cached(b);
         begin_release(b);
       }
-      done += b->size;
     }
-    pool.page_size ? decommit(b) : release_segment(b);
+    u64 size = b->size;
+    if (!pool.page_size)
+      release_segment(b);
+    else if (!decommit_or_keep(b))
+      break;
+    done += size;
   }
   return done;
 }
 
-// Gives back the address space of large purged ranges, which splits their segments.
-inline void release_address_space(Pool& pool) {
+// Gives back the address space of large purged ranges, which splits their segments. Unless `all`,
+// only while the pool has more addresses without pages than with.
+inline void release_address_space(Pool& pool, bool all) {
   if (!pool.page_size || !pool.source->releases_parts) return;
   for (int size_class = 0; size_class <= SLABS;) {
     Segment segment;
     {
       LockWithNodes lock;
+      if (!all && pool.mapped <= 2 * pool.ledger->reserved.current + 32 * MiB) return;
       Block* b = lock ? pool.heaps[size_class].unused.large() : nullptr;
       if (!b || b->size < 2 * GRANULE) {
         ++size_class;

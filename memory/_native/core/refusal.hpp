@@ -5,7 +5,9 @@
 
 namespace dm {
 
-inline std::string largest_tags(std::vector<Account> accounts) {
+inline std::string largest_tags(const Ledger& ledger) {
+  ReadingTags reading;
+  std::vector<Account> accounts = ledger.read_accounts();
   std::stable_sort(accounts.begin(), accounts.end(),
                    [](const Account& a, const Account& b) { return a.current > b.current; });
   std::string text;
@@ -50,9 +52,9 @@ inline Refusal& refuse(Pool& pool, u64 nbytes, u64 device_free, const Block* old
   }
   if (!interpreter.holds_lock()) census.ask(nullptr);  // a backward pass may end here
   Refusal& refusal = last_refusal = {ledger.name, "limit", "", "", nbytes, allocated, limit};
-  JobTable* job = std::exchange(refused_by_job, false) && ledger.memory != Memory::Device
-                      ? job_table.load()
-                      : nullptr;
+  JobInUse in_use;
+  bool by_job = std::exchange(refused_by_job, false) && ledger.memory != Memory::Device;
+  JobTable* job = by_job ? in_use.table() : nullptr;
   std::string why;
   if (over_limit) {
     why = "the limit. Free something, or raise it with memory.set_limit";
@@ -75,7 +77,7 @@ inline Refusal& refuse(Pool& pool, u64 nbytes, u64 device_free, const Block* old
                     " (" + std::to_string(nbytes) + " bytes) with " + format_size(allocated) +
                     " allocated, " + format_size(cached) + " cached and " +
                     (limit == UNLIMITED ? "no limit" : "a limit of " + format_size(limit)) +
-                    ". Cause: " + why + "." + largest_tags(ledger.read_accounts());
+                    ". Cause: " + why + "." + largest_tags(ledger);
   // Our own calls have collected by now. torch and NumPy allocate where no Python can run.
   if (hooked && allocated) refusal.message += COLLECTION_HINT;
   if (job && !over_limit && !tag) refusal.message += describe_job(*job);

@@ -23,7 +23,7 @@ inline void flush_side_caches(Pool& pool) {
   caches->slabs.release_empty();
 }
 
-// Gives back about `want` bytes, and says how many. UNLIMITED gives back address space too.
+// Gives back about `want` bytes, and says how many. UNLIMITED gives back all spare addresses too.
 inline u64 release_cached(Pool& pool, u64 want, bool safe_only = false) {
   if (!want) return 0;
   bool enough;
@@ -33,7 +33,7 @@ inline u64 release_cached(Pool& pool, u64 want, bool safe_only = false) {
   }
   if (!enough) flush_side_caches(pool);
   u64 done = purge(pool, want, safe_only);
-  if (want == UNLIMITED) release_address_space(pool);
+  release_address_space(pool, want == UNLIMITED);
   if (!safe_only) {
     Lock lock;
     pool.ledger->lower_recent_need();

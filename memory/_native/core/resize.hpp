@@ -80,8 +80,8 @@ inline Block* remap(Block* old, Request& r) {
   if (Lock lock; !admits_resize(old, r)) return nullptr;
   std::optional<JobClaim> room(std::in_place, pool, minus(r.size, old->size));
   if (!*room) return nullptr;
-  u64 offset = old->address % GRANULE, spare = std::min(r.size, 64 * GiB) * 7;
-  Segment segment = reserve_generously(pool, offset + r.size, std::max(r.size + spare, 64 * MiB));
+  u64 offset = old->address % GRANULE;
+  Segment segment = reserve_granules(pool, offset + r.size, offset + r.size + std::min(r.size, 64 * GiB));
   if (!segment.size) return nullptr;
   Range contents{old->address, old->address + old->use.charge.nbytes};
   Range whole = contents.size() < WORTH_PAGING ? Range{} : contents.inner(pool.page_size);
@@ -119,6 +119,7 @@ inline Block* remap(Block* old, Request& r) {
   room.reset();
   if (!b) return pool.source->release(segment, nullptr), nullptr;
   transfer_pages(pool, contents, address, whole);
+  scrub(pool, contents.inner(pool.page_size), contents.size());
   {
     Lock lock;
     for (Block* edge : {parts[1], parts[2]})
@@ -141,6 +142,8 @@ inline bool is_worth_remapping(const Block* b, const Request& r) {
 inline Block* resize(Block* b, Request& r) {
   Pool& pool = *b->pool;
   if (!pool.heaps || pool.guard) return nullptr;
+  Range dropped{b->address + r.size, b->end()};
+  if (dropped.size()) scrub(pool, dropped.inner(SYSTEM_PAGE), dropped.size());
   Block* resized = resize_in_place(b, r);
   if (!resized && is_worth_remapping(b, r)) resized = remap(b, r);
   if (!resized) return nullptr;

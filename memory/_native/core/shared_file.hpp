@@ -45,10 +45,14 @@ class SharedFile {
   // -1 if the program has closed it, as a daemon does. The number may be another file's by now.
   int descriptor() const {
     struct stat now;
-    bool same = !fstat(descriptor_, &now) && now.st_ino == identity_.st_ino &&
+    int own = descriptor_;
+    bool same = !fstat(own, &now) && now.st_ino == identity_.st_ino &&
                 now.st_dev == identity_.st_dev;
-    return same ? descriptor_ : -1;
+    return same ? own : -1;
   }
+
+  // Their addresses, by offset. It needs the lock.
+  const std::map<u64, Range>& mappings() const { return mappings_; }
 
   u64 inode() const { return identity_.st_ino; }
 
@@ -99,13 +103,20 @@ class SharedFile {
     return true;
   }
 
-  // Frees the whole pages of a range, for every process.
-  void punch(Range range) const {
-    if (Range pages = range.inner(SYSTEM_PAGE); pages.size())
-      fallocate(descriptor(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, pages.from, pages.size());
+  // Frees the whole pages of a range, for every process. False if the system refuses.
+  bool punch(Range range) const {
+    Range pages = range.inner(SYSTEM_PAGE);
+    constexpr int HOLE = FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE;
+    return !pages.size() || !fallocate(descriptor(), HOLE, pages.from, pages.size());
   }
 
-  // The kernel lets go of it when the description is closed, however its process ends.
+  // Likewise through a mapping, which needs no descriptor.
+  static bool punch_mapped(Range addresses) {
+    Range pages = addresses.inner(SYSTEM_PAGE);
+    return !pages.size() || !madvise(pointer(pages.from), pages.size(), MADV_REMOVE);
+  }
+
+  // The kernel lets go of it when the description is closed and unmapped, however its process ends.
   static bool lock(int descriptor, u32 byte) {
     flock request = exclusive(byte);
     return !fcntl(descriptor, F_OFD_SETLK, &request);
@@ -118,7 +129,8 @@ class SharedFile {
   }
 #else
   bool allocate(Range) const { return false; }
-  void punch(Range) const {}
+  bool punch(Range) const { return false; }
+  static bool punch_mapped(Range) { return false; }
   static bool lock(int, u32) { return false; }
   bool is_locked(u32) const { return true; }
 #endif
@@ -132,7 +144,7 @@ class SharedFile {
     return request;
   }
 
-  int descriptor_;
+  std::atomic<int> descriptor_;
   struct stat identity_{};
   std::map<u64, Range> mappings_;  // addresses, by offset
 };

@@ -52,9 +52,12 @@ class SharedPages final : public PageSource {
     return populate(range) || from->file.allocate(offsets);
   }
 
-  void decommit(Range range) override {
-    if (auto [from, offsets] = locate(range); from) from->file.punch(offsets);
+  bool decommit(Range range) override {
+    auto [from, offsets] = locate(range);
+    return !from || from->file.punch(offsets) || SharedFile::punch_mapped(range);
   }
+
+  void scrub(Range pages) override { reset_attributes(pages, false); }
 
   // Gives a new block its record, or else frees it.
   std::optional<u32> publish(Block* b, std::shared_ptr<Attachment>& in) {

@@ -13,6 +13,9 @@ class Hold {
 
   ~Hold() {
     if (!in_) return;
+    Range pages = addresses.inner(SYSTEM_PAGE);
+    if (received_ && pages.size() && is_worth_scrubbing(addresses.size()))
+      reset_attributes(pages, false);
     Block* b = nullptr;
     try {
       SharingLock lock(sharing_mutex);
@@ -38,16 +41,23 @@ class Hold {
     return true;
   }
 
-  // The message holds the block until it is read, or until this process ends.
-  Ticket send(int& descriptor) const {
+  // The message holds the block until it is read, or until this process ends. Gives 0 or an errno:
+  // EBADF if the file has been closed, and EOVERFLOW if it has too many unread messages.
+  int send(Ticket& ticket, int& descriptor) const {
     SharingLock lock(sharing_mutex);
+    ticket = {};
     descriptor = in_->file.descriptor();
-    return in_->send(record_);
+    if (descriptor < 0) return EBADF;
+    std::optional<Ticket> posted = in_->send(record_);
+    if (!posted) return errno;
+    ticket = *posted, in_->sends = true;
+    return 0;
   }
 
   // Gives 0 or an errno: EBADF if it needs a `descriptor` of the file, and ESTALE if the block is
-  // gone. The block is counted in `counting`, whatever the limits, since it exists already.
-  int receive(const Ticket& ticket, int descriptor, Pool& counting) {
+  // gone. The block is counted in `counting`, whatever the limits, since it exists already. If it
+  // `may_be_sent`, the file stays open for as long as it is held.
+  int receive(const Ticket& ticket, int descriptor, Pool& counting, bool may_be_sent) {
     {
       SharingLock lock(sharing_mutex);
       auto found = attachments.find(ticket.token);
@@ -57,9 +67,14 @@ class Hold {
         if (!joined) return errno;
         found = attachments.emplace(ticket.token, std::move(joined)).first;
       }
+      SharedFile& file = found->second->file;
+      if (descriptor >= 0 && file.descriptor() < 0)
+        file.replace_descriptor(SharedFile::reopen(descriptor));
+      found->second->sends |= may_be_sent;
       addresses = found->second->receive(ticket);
       if (!addresses.size()) return errno;
       in_ = found->second, record_ = ticket.record, block = in_->counted_block(record_);
+      received_ = !in_->owner;
     }
     if (!block) count_in(counting);
     return block ? 0 : ENOMEM;
@@ -84,6 +99,7 @@ class Hold {
 
   std::shared_ptr<Attachment> in_;
   u32 record_ = 0;
+  bool received_ = false;  // from another process, whose pool cannot scrub our mapping
 };
 
 // For a ticket that this process has sent.

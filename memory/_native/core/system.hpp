@@ -11,6 +11,7 @@
 #include <malloc.h>
 #endif
 
+#include <cerrno>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -21,11 +22,11 @@
 namespace dm {
 
 inline const u64 SYSTEM_PAGE = sysconf(_SC_PAGESIZE);
+constexpr int READ_WRITE = PROT_READ | PROT_WRITE;
 
 // Gives 0 on failure.
-inline u64 map_anonymous(u64 size, int flags, u64 at = 0) {
-  void* mapped =
-      mmap(pointer(at), size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | flags, -1, 0);
+inline u64 map_anonymous(u64 size, int flags, u64 at = 0, int access = READ_WRITE) {
+  void* mapped = mmap(pointer(at), size, access, MAP_PRIVATE | MAP_ANONYMOUS | flags, -1, 0);
   return mapped == MAP_FAILED ? 0 : address_of(mapped);
 }
 
@@ -41,8 +42,8 @@ inline void unmap(Range range) {
 
 // Aligned to a granule. Linux maps downwards, so keeping the top part leaves no gap to the last
 // mapping, and the two count as one against its limit of 65,530.
-inline u64 map_aligned(u64 size, int flags) {
-  u64 start = size < UNLIMITED - GRANULE ? map_anonymous(size + GRANULE, flags) : 0;
+inline u64 map_aligned(u64 size, int flags, int access = READ_WRITE) {
+  u64 start = size < UNLIMITED - GRANULE ? map_anonymous(size + GRANULE, flags, 0, access) : 0;
   if (!start) return 0;
   u64 address = round_down(start + GRANULE, GRANULE);
   unmap({start, address});
@@ -60,9 +61,11 @@ inline void advise_huge_pages([[maybe_unused]] Range range, [[maybe_unused]] boo
 inline void discard_pages(Range range) {
   if (!range.size()) return;
 #ifdef __linux__
-  if (!madvise(pointer(range.from), range.size(), MADV_DONTNEED)) return;
+  constexpr int DONTNEED_LOCKED = 24;  // Linux 5.18; older C libraries lack the name
+  for (int advice : {MADV_DONTNEED, DONTNEED_LOCKED})
+    if (!madvise(pointer(range.from), range.size(), advice)) return;
 #endif
-  // Linux refuses for locked memory, and elsewhere the call does not clear.
+  // An older Linux refuses for locked memory, and elsewhere the call does not clear.
   if (!map_anonymous(range.size(), MAP_FIXED | MAP_NORESERVE, range.from))
     std::memset(pointer(range.from), 0, range.size());
 }
@@ -154,11 +157,37 @@ inline u64 number_after(const char* text, const char* key) {
 
 inline const bool STRICT_OVERCOMMIT = FileText<>("/proc/sys/vm/overcommit_memory").text[0] == '2';
 
-// Under `ulimit -v` or strict overcommit, what we reserve is lost to the rest of the program.
+inline bool has_locked_pages(Range pages) {
+  return msync(pointer(pages.from), pages.size(), MS_INVALIDATE) && errno == EBUSY;
+}
+
+// After mlockall(MCL_FUTURE), which gives every new mapping its pages at once.
+inline bool locks_new_mappings() {
+  u64 probe = map_anonymous(SYSTEM_PAGE, 0);
+  bool locked = !probe || has_locked_pages({probe, probe + SYSTEM_PAGE});
+  if (probe) unmap({probe, probe + SYSTEM_PAGE});
+  return locked;
+}
+
+// Undoes mprotect, madvise and mlock on whole pages. With `dumped` they are part of a core dump again too.
+inline void reset_attributes(Range pages, bool dumped) {
+  constexpr int KEEPONFORK = 19;  // Linux 4.14; older C libraries lack the name
+  void* start = pointer(pages.from);
+  mprotect(start, pages.size(), READ_WRITE);
+  madvise(start, pages.size(), MADV_DOFORK);
+  madvise(start, pages.size(), KEEPONFORK);
+  if (dumped) madvise(start, pages.size(), MADV_DODUMP);
+  if (!has_locked_pages(pages)) return;
+  // Unless mlockall has locked them, and so our own data too.
+  Range own = Range{address_of(&SYSTEM_PAGE), address_of(&SYSTEM_PAGE + 1)}.outer(SYSTEM_PAGE);
+  if (!has_locked_pages(own) && !locks_new_mappings()) munlock(start, pages.size());
+}
+
+// Under `ulimit -v`, strict overcommit or mlockall, what we reserve is lost to the program.
 inline bool address_space_is_free() {
   for (auto resource : {RLIMIT_AS, RLIMIT_DATA})
     if (rlimit limit; !getrlimit(resource, &limit) && limit.rlim_cur != RLIM_INFINITY) return false;
-  return !STRICT_OVERCOMMIT;
+  return !STRICT_OVERCOMMIT && !locks_new_mappings();
 }
 
 }  // namespace dm

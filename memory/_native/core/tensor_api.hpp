@@ -18,31 +18,69 @@ struct dm_layout {
   int64_t offset;
 };
 
+// Memory that a storage borrows. `holder` keeps it, until the storage dies or moves off it.
+struct dm_bytes {
+  dm_device device;
+  void* data;
+  size_t nbytes;
+  void* holder;
+  void* allocator;  // which the storage grows from; null for the CPU's
+  // If the bytes begin an allocation of torch's: that allocation. torch's record_stream then works
+  // on the storage, but a move lets go of the holder only at `release_holder`.
+  void* allocation;
+};
+
+// What the tensors on some bytes have in common. Both are null at first.
+struct dm_aliases {
+  void* storage;  // a weak reference
+  void* version;  // their version counter
+};
+
 #define DM_NO_STREAM INT64_MIN
 
 struct dm_tensor_api {
-  // Set by the caller. Called from any thread when a storage lets go of its holder.
-  void (*release_borrowed)(void* holder);
-  void (*release_allocated)(void* holder);
+  // Set by the caller, and called from any thread.
+  void (*release)(void* holder);
+  // A storage with an `allocation` is about to move.
+  void (*before_move)();
+  // A sleeping storage refuses to grow, by when torch has changed a tensor's shape.
+  void (*before_refused_move)();
 
-  // A tensor with a new storage on memory that `holder` keeps. It takes over the caller's claim on
-  // the holder, also if it fails. `version` is the block's version counter, null at first.
-  void* (*tensor_at)(dm_device, void* data, size_t nbytes, void* holder, const dm_layout*,
-                     void** version);
-  void* (*tensor_in)(void* storage, const dm_layout*, void** version);
-  void (*bump_version)(void** version);
-  void (*drop_version)(void** version);
+  // A tensor with a new storage. It takes over the caller's claim on the holder, also if it fails.
+  void* (*tensor_at)(const dm_bytes*, const dm_layout*, dm_aliases*);
+  // A tensor of a storage that the caller has locked.
+  void* (*tensor_in)(dm_aliases*, const dm_layout*);
+  // Keeps the storage alive until `unlock`. False if it has died, or no longer starts at `data`.
+  bool (*lock)(dm_aliases*, const void* data);
+  void (*unlock)(dm_aliases*);
+  void (*forget)(dm_aliases*);
 
-  // A storage from one of torch's allocators, for a stream. The caller then owes it a claim on
-  // `holder`, and drops the storage once.
-  void* (*allocate)(void* allocator, dm_device, int64_t stream, size_t nbytes, void* holder,
-                    uint64_t* address);
-  void (*drop_storage)(void* storage);
-  // Its Python object, if it has one, is among them.
-  size_t (*storage_users)(void* storage, void** python_object);
-  // Both give false for a storage whose streams torch's allocator would ignore.
-  bool (*is_recordable)(void* storage);
-  bool (*record_stream)(void* storage, dm_device, int64_t stream);
+  // These need the storage locked.
+  void (*set_nbytes)(dm_aliases*, size_t);
+  bool (*is_resizable)(dm_aliases*);
+  void (*fix_size)(dm_aliases*);
+  // Its Python object, if it has one, and the lock are among them.
+  size_t (*storage_users)(dm_aliases*, void** python_object);
+  // With a message, each use of its data raises that. False if this torch cannot undo it.
+  bool (*set_asleep)(dm_aliases*, const char* message, void* allocator);
+  // Puts a c10::TensorImpl on `to`. It takes that version counter too, if it had that of `from`.
+  void (*move_tensor)(void* tensor, dm_aliases* from, dm_aliases* to, int64_t offset);
+
+  void (*release_holder)(dm_aliases*);
+  bool (*has_tensor)(dm_aliases*, void* tensor);
+  bool (*reshape)(void* tensor, const dm_layout*);
+
+  uint32_t (*version)(dm_aliases*);
+  void (*set_version)(dm_aliases*, uint32_t);
+  void (*bump_version)(dm_aliases*);
+  void (*share_version)(dm_aliases* to, dm_aliases* from);
+
+  // An allocation from one of torch's allocators, for a stream.
+  void* (*allocate)(void* allocator, dm_device, int64_t stream, size_t nbytes, uint64_t* address);
+  void (*free)(void* allocation);
+  bool (*record_allocation)(void* allocation, dm_device, int64_t stream);
+  // False for a storage whose streams torch's allocator would ignore.
+  bool (*record_storage)(void* storage, dm_device, int64_t stream);
   int64_t (*current_stream)(dm_device);
 
   // These read a sample, which is a c10::TensorImpl.

@@ -148,7 +148,10 @@ inline thread_local const TagSet* handed_on = nullptr;
 // When a scope opens or closes, and at an allocation, since a thread's tasks take turns unseen.
 inline void share_tags(const TagSet* tags) {
   has_own_tags |= tags != nullptr;
-  if (auto hand_on = hand_on_tags.load(); hand_on && tags != handed_on) hand_on(handed_on = tags);
+  auto hand_on = hand_on_tags.load();
+  if (!hand_on || tags == handed_on) return;
+  if (tags) ++tags->references;
+  hand_on(handed_on = tags);
 }
 
 // Autograd's threads do not open the tags of the thread that called backward, and are lent them.
@@ -172,7 +175,7 @@ inline const char* explain_tracked_refusal(int device, u64 nbytes, u64 device_fr
   Tracker* tracker = trackers[device];
   if (!tracker || is_in_own_allocation()) return nullptr;
   const Refusal& refusal = refuse(tracker->pool_of(stream), nbytes, device_free);
-  if (refusal.cause != "limit" && largest_tags(tracker->ledger.read_accounts()).empty())
+  if (refusal.cause != "limit" && largest_tags(tracker->ledger).empty())
     return nullptr;
   std::snprintf(hook_failure, sizeof hook_failure, "%s", refusal.message.c_str());
   return hook_failure;
@@ -189,6 +192,9 @@ inline const dm_tracker_api tracker_api = {
       if (Tracker* tracker = trackers[device]) tracker->note_free(address);
     },
     explain_tracked_refusal,
+    [](void* tags) {
+      if (tags) --static_cast<TagSet*>(tags)->references;
+    },
 };
 
 }  // namespace dm

@@ -119,6 +119,7 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** found, uns
 }
 
 CUresult cuInit(unsigned) { DRIVER(); }
+CUresult cuDeviceGetCount(int* count) { DRIVER(*count = DEVICES); }
 CUresult cuDeviceGet(CUdevice* device, int index) { DRIVER(device_at(index), *device = index); }
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute name, CUdevice device) {
   DRIVER(*value = attribute(name, device_at(device)));
@@ -155,6 +156,7 @@ int nvmlDeviceGetNvLinkRemotePciInfo_v2() { return 3; }
 // The tests' controls. None starts the driver.
 
 int simulated_started() { return started_in != 0; }
+u64 simulated_calls_after_fork() { return calls_after_fork; }
 void simulated_set_strict(int on) { strict = on; }
 void simulated_set_capacity(int device, u64 bytes) { devices[device].capacity = bytes; }
 u64 simulated_used(int device) { return devices[device].used; }

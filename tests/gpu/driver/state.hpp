@@ -51,6 +51,7 @@ inline auto& planned_errors = *new std::map<std::string, std::pair<int, int>>;  
 inline bool strict = true;  // off for timing, where the checks would be most of a call
 inline pid_t started_in = 0;
 inline bool forked = false;  // after the start, which leaves the child unable to use a device
+inline u64 calls_after_fork = 0;
 
 inline thread_local int current_device = 0;
 inline thread_local bool thread_has_context = false;
@@ -93,6 +94,7 @@ int call(const char* name, Body&& body) {
   std::lock_guard<std::mutex> held(mutex);
   current_call = name;
   try {
+    calls_after_fork += forked;
     require(!forked, cudaErrorInitializationError);
     if (!started_in) start();
     if (auto plan = planned_errors.empty() ? planned_errors.end() : planned_errors.find(name);

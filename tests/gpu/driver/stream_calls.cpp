@@ -156,8 +156,10 @@ cudaError_t cudaIpcOpenEventHandle(cudaEvent_t* event, cudaIpcEventHandle_t) {
   return cudaEventCreate(event);
 }
 
+// It needs a context, although its reference does not say so.
 cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
-  return std::swap(*mode, capture_mode), cudaSuccess;
+  if (!strict) return std::swap(*mode, capture_mode), cudaSuccess;
+  RUNTIME(need_context(), std::swap(*mode, capture_mode));
 }
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {
   RUNTIME(begin_capture(stream_of(stream), mode));

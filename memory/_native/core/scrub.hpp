@@ -1,0 +1,53 @@
+// Undoing what a block's user has done to its pages with mprotect, madvise or mlock. The next user
+// would find them read-only, or missing in a fork.
+//
+// malloc gets clean pages by unmapping, which it does for any block from 32 MiB and for smaller
+// ones until such a size has been freed. We clean more than that: all from 4 MiB, and smaller ones
+// unless their size is being freed so often that the system calls would slow the program down.
+#pragma once
+
+#include <time.h>
+
+#include "cache.hpp"
+
+namespace dm {
+
+// Each power of two has a token bucket, which allows 256 at once and 500 a second.
+inline bool is_worth_scrubbing(u64 nbytes) {
+  constexpr u64 ALWAYS = 4 * MiB, INTERVAL_NS = 2'000'000, BURST = 256;
+  static std::atomic<u64> empty_until[64];
+  if (nbytes < 4 * KiB || nbytes >= ALWAYS) return nbytes >= ALWAYS;
+  timespec time;
+  clock_gettime(CLOCK_MONOTONIC_COARSE, &time);
+  u64 now = time.tv_sec * u64{1'000'000'000} + time.tv_nsec + BURST * INTERVAL_NS;
+  std::atomic<u64>& until = empty_until[63 - __builtin_clzll(nbytes)];
+  u64 seen = until.load(std::memory_order_relaxed);
+  if (seen > now) return false;
+  until.store(std::max(seen, now - BURST * INTERVAL_NS) + INTERVAL_NS, std::memory_order_relaxed);
+  return true;
+}
+
+// For whole pages that `nbytes` have been freed from.
+inline void scrub(Pool& pool, Range pages, u64 nbytes) {
+  if (pool.page_size && pages.size() && is_worth_scrubbing(nbytes)) pool.source->scrub(pages);
+}
+
+// Also the pages at its ends, unless a neighbour is using them.
+DM_SLOW_PATH void scrub_with_edges(const Block* b) {
+  Range free = b->range();
+  {
+    Lock lock;
+    if (is(b->below, State::Cached)) free.from = b->below->address;
+    if (is(b->above, State::Cached)) free.to = b->above->end();
+  }
+  Range whole = free.inner(SYSTEM_PAGE), touched = b->range().outer(SYSTEM_PAGE);
+  Range pages{std::max(whole.from, touched.from), std::min(whole.to, touched.to)};
+  if (pages.size()) b->pool->source->scrub(pages);
+}
+
+// For a block that is about to be freed, without the lock.
+inline void scrub(const Block* b) {
+  if (b->pool->page_size && is_worth_scrubbing(b->size)) scrub_with_edges(b);
+}
+
+}  // namespace dm

@@ -1,0 +1,74 @@
+# What a block has to do with streams before its bytes are used. The rules for its reuse are in
+# allocators/reuse.py.
+
+
+@cython.final
+@cython.no_gc
+cdef class QueuedCopy:
+    """The copies that one stream has queued into a block, or out of it: a range that covers them
+    all, and an event behind the last."""
+
+
+cdef int note_queued(Lease lease, u64 start, u64 nbytes, stream, event, bint writes) except -1:
+    cdef QueuedCopy queued
+    if lease.queued is None:
+        lease.queued = []
+    for queued in lease.queued:
+        if queued.stream is stream and queued.writes == writes:
+            queued.start, queued.end = min(queued.start, start), max(queued.end, start + nbytes)
+            queued.event = event
+            return 0
+    queued = QueuedCopy.__new__(QueuedCopy)
+    queued.stream, queued.event, queued.writes = stream, event, writes
+    queued.start, queued.end = start, start + nbytes
+    lease.queued.append(queued)
+    return 0
+
+
+cdef list copies_ahead(Lease lease, u64 start, u64 nbytes, bint writes, stream):
+    """The unfinished ones on other streams that a read or a write must follow, or None."""
+    cdef QueuedCopy queued
+    cdef list found = None, unfinished = []
+    for queued in lease.queued:
+        if queued.stream is not stream and (writes or queued.writes):
+            if queued.start < start + nbytes and start < queued.end:
+                found = (found or []) + [queued]
+    for queued in found or ():
+        event = queued.event
+        if queued.stream.backend._lost_in_fork:
+            continue
+        if not (queued.stream.can_wait() and event.query()):
+            unfinished.append(queued)
+        elif queued.event is event:
+            lease.queued = [each for each in lease.queued if each is not queued] or None
+    return unfinished or None
+
+
+cdef inline int wait_on_host(Lease lease, u64 start, u64 nbytes, bint writes) except -1:
+    """Before the CPU touches a host block: for the stream that it was made for, and our copies."""
+    if lease is None or lease.source.stream_ordered:
+        return 0
+    if lease.host_stream is not None and lease.host_stream.can_wait():
+        lease.host_stream.record_event().synchronize()
+    if lease.queued is not None:
+        wait_for_copies(lease, start, nbytes, writes)
+    return 0
+
+
+cdef int wait_for_copies(Lease lease, u64 start, u64 nbytes, bint writes) except -1:
+    for queued in copies_ahead(lease, start, nbytes, writes, None) or ():
+        if queued.stream.can_wait():
+            queued.event.synchronize()
+    return 0
+
+
+cdef inline int take_on_current_stream(Lease lease) except -1:
+    """For a device's block that is handed out as a workspace: see backends/ordering.py."""
+    cdef int64_t current = NO_STREAM
+    if loaded_shim != NULL and lease.source.stream_id != NO_STREAM:
+        current = loaded_shim.current_stream(lease.source.device)
+        if current == lease.last_stream_id:
+            return 0
+    if lease.source.reuse.take_on_current_stream(lease):
+        lease.last_stream_id = current
+    return 0
