@@ -75,7 +75,7 @@ stress: $(VENV)/built $(VENV)/extra-test
 	$(BIN)/python tests/stress_shared.py --seconds 120
 	$(BIN)/python tests/stress_loaders.py --kills 1000
 	HYPOTHESIS_PROFILE=long $(BIN)/python -m pytest -q tests/test_fuzz.py tests/test_failures.py \
-		tests/test_pool_model.py
+		tests/test_pool_model.py tests/test_differential.py
 	.ci/sanitize $(BIN)/python
 
 stress-short: $(VENV)/built $(VENV)/extra-test

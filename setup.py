@@ -26,7 +26,10 @@ def extension(name: str, *more_sources: str) -> Extension:
 
 setup(
     ext_modules=cythonize(
-        [extension("pool", "interpreter.cpp"), *map(extension, ("handles", "devices", "dispatch"))],
+        [
+            extension("pool", "interpreter.cpp", "interpreter_public.cpp"),
+            *map(extension, ("handles", "devices", "dispatch")),
+        ],
         build_dir="build/cython",
         compiler_directives={"language_level": 3, "auto_pickle": False, "binding": False},
     ),

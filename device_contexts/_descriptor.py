@@ -12,7 +12,15 @@ import memory
 from device_contexts import _descriptor_text
 from device_contexts._current import current_place, info
 from device_contexts._pool import get
-from memory.interface.internals import interruptible, map_leaves, places, processor, scope, use
+from memory.interface.internals import (
+    WITH_STACKLEVEL,
+    interruptible,
+    map_leaves,
+    places,
+    processor,
+    scope,
+    use,
+)
 
 if TYPE_CHECKING:
     from memory.interface.internals import PlaceLike
@@ -102,7 +110,9 @@ class DeviceDescriptor:
         target = current_place() if reason is None else self.resolve()
         if reason is not None and (self, reason) not in _warned:
             _warned.add((self, reason))
-            warnings.warn(f"switching to {target}: {reason}", RuntimeWarning, stacklevel=4)
+            warnings.warn(
+                f"switching to {target}: {reason}", RuntimeWarning, stacklevel=WITH_STACKLEVEL
+            )
         with use(target):
             yield interruptible(_moved, inputs, target)
 

@@ -22,7 +22,7 @@ from memory.integrations.sharing import SharedPlace, set_table_place
 from memory.interface.options import Options
 from memory.interface.place import CPU, SHARED, PlaceLike
 from memory.interface.streams import StreamLike
-from memory.interface.table import MemoryMethods
+from memory.interface.table import MemoryMethods, require_interpreter_lock
 from memory.services.contexts import Contexts
 from memory.services.copying import Copies
 from memory.services.counters import Counters, last_oom
@@ -58,6 +58,7 @@ def _send_by_reference() -> None:
 
 
 def standard_methods(given: Mapping[str, Any], unasked: bool = False) -> MemoryMethods:
+    require_interpreter_lock()  # before anything is set up
     arenas = Arenas(Options.from_environment(given))
     arenas.when_opened[SHARED] = _send_by_reference
     devices = arenas.devices

@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import os
 
 import pytest
@@ -15,6 +16,7 @@ def _session(tmp_path_factory):
         del os.environ[name]
     built = os.environ.get("TEST_SHIM_CACHE")  # where they have been built ahead
     os.environ["DEVICE_MEMORY_CACHE_DIR"] = built or str(tmp_path_factory.mktemp("shim"))
+    multiprocessing.set_start_method("fork", force=True)  # the default until Python 3.14
     gc.freeze()  # every refused allocation collects, and torch alone has 200,000 objects
 
 

@@ -184,6 +184,7 @@ def test_mapped_weights_count_as_parameters(run, tmp_path, then):
 @pytest.mark.parametrize("workers", [0, 1])
 def test_batches_are_known_in_the_loop_and_in_its_workers(run, workers):
     places, _ = run(f"""
+        torch.multiprocessing.set_start_method("fork")
         for batch in torch.utils.data.DataLoader(torch.ones(64, 1000), 32, num_workers={workers}):
             pass
     """)

@@ -105,6 +105,22 @@ def test_a_large_copy_ignores_torch_modes(cpu):
     assert read(dst) == pattern(2 * MiB)
 
 
+def test_a_large_copy_works_in_a_child_that_first_imports_the_library_after_its_fork():
+    code = """
+        import os, signal, torch
+        torch.set_num_threads(2)
+        torch.ones(1 << 24).mul_(2).sum()
+        if not os.fork():
+            signal.alarm(30)
+            import memory
+            memory.init()
+            memory.copy(target := bytearray(8 << 20), b"\\7" * (8 << 20))
+            os._exit(target[-1])
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert child(code, env={"PYTHONWARNINGS": "ignore"}) == "7"
+
+
 def test_a_large_copy_works_in_a_child_forked_after_openmp_ran():
     assert (
         child(

@@ -6,7 +6,7 @@ import re
 import textwrap
 
 import pytest
-from helpers import MiB, python, unsanitized
+from helpers import MiB, child, python, unsanitized
 
 import memory
 

@@ -232,6 +232,7 @@ def test_a_worker_that_dies_with_any_lock_held_does_not_hang_the_loop(dataset):
         died = mmap.mmap(-1, 100)
         for fatal in range(100):
             signal.alarm(60)
+            torch.multiprocessing.set_start_method("fork", force=True)
             batches = torch.utils.data.DataLoader(
                 {dataset}, None, num_workers=1, worker_init_fn=die_at_fatal_lock
             )
@@ -310,6 +311,7 @@ def test_ten_thousand_kept_batches_need_few_descriptors():
         memory.init()
         memory.install(loaders=True)
         dataset = cases.Items(2000, lambda i: (torch.full((64,), i), i))
+        torch.multiprocessing.set_start_method("fork")
         loader = torch.utils.data.DataLoader(dataset, 2, num_workers=2)
         kept = [batch for _ in range(10) for batch in loader]
         values, labels = (torch.cat(part) for part in zip(*kept))
@@ -340,6 +342,7 @@ def test_run_turns_it_on(tmp_path, flags, place):
     script = tmp_path / "train.py"
     script.write_text(
         "import memory, torch\n"
+        "torch.multiprocessing.set_start_method('fork')\n"
         "print(memory.place_of(next(iter(torch.utils.data.DataLoader(range(4), num_workers=1)))))"
     )
     assert python("-m", "memory", "run", *flags, script).stdout.strip() == place
@@ -401,6 +404,7 @@ def test_kept_batches_cost_no_descriptor_where_torchs_cost_none(kind):
         torch.multiprocessing.set_sharing_strategy("file_system")
         data = numpy.arange(2048.0).reshape(4, 512)
         collate = numpy.stack if {kind!r} == "arrays" else None
+        torch.multiprocessing.set_start_method("fork")
         loader = torch.utils.data.DataLoader(data, 2, num_workers=2, collate_fn=collate, timeout=60)
         kept = [batch for _ in range(40) for batch in loader]
         assert (numpy.concatenate(kept) == numpy.tile(data, (40, 1))).all()

@@ -277,6 +277,8 @@ cdef object join(Extent extent, dtype, tuple dims, u64 start, u64 end):
         tensor = extent.tensor(dtype, dims, start)
         if mixed:
             extent.members.note_export(tensor, start == extent.start and end == extent.end, grows)
+        elif grows and extent.members is not None:
+            extent.members.widest = None
         return tensor
     finally:
         extent.unlock()

@@ -3,7 +3,7 @@
 // torch allocates with that lock released, and taking it there can deadlock with a thread that
 // holds it and waits for one of torch's mutexes. It is not needed: while a thread is inside a C
 // call its own frames and context stand still, and keep alive all that they refer to. The price is
-// CPython's private layout, so on an unknown version nothing is read.
+// CPython's private layout, so an unknown version gets interpreter_public.cpp instead.
 #define Py_BUILD_CORE_MODULE
 #include "interpreter.hpp"
 
@@ -11,11 +11,7 @@
 
 #include "core/caller.hpp"
 
-#if PY_VERSION_HEX >= 0x030F0000
-bool dm_read_interpreter(PyObject*, Py_ssize_t) { return false; }
-void dm_watch_code_objects() {}
-void dm_know_torch_code(PyObject*, PyObject*) {}
-#else
+#if DM_KNOWN_PYTHON
 
 #if PY_VERSION_HEX < 0x030E0000
 #include <internal/pycore_frame.h>
@@ -79,11 +75,35 @@ void append_utf8(std::string& out, PyObject* text) {
   out += '\0';
 }
 
+// PyCode_Addr2Line locks the code object in some free-threaded builds, which takes a thread state.
+// The table's format is in CPython's InternalDocs/code_objects.md.
+int line_of(PyCodeObject* code, int instruction) {
+  constexpr int ONE_LINE = 10, NO_COLUMNS = 13, NO_LINE = 15;
+  auto* at = reinterpret_cast<const unsigned char*>(PyBytes_AS_STRING(code->co_linetable));
+  const unsigned char* end = at + PyBytes_GET_SIZE(code->co_linetable);
+  int line = code->co_firstlineno;
+  while (at < end && instruction >= 0) {
+    int form = *at >> 3 & 15;
+    instruction -= (*at++ & 7) + 1;
+    if (form == NO_LINE && instruction < 0) return -1;
+    if (form >= ONE_LINE && form < NO_COLUMNS) line += form - ONE_LINE;
+    if (form >= NO_COLUMNS && form < NO_LINE) {
+      u32 step = 0;
+      for (int shift = 0; at < end && shift < 32; shift += 6) {
+        step |= u32(*at & 63) << shift;
+        if (!(*at++ & 64)) break;
+      }
+      line += step & 1 ? -int(step >> 1) : int(step >> 1);
+    }
+    while (at < end && !(*at & 128)) ++at;
+  }
+  return line;
+}
+
 void write_frames(std::string& out) {
   for_each_frame([&](_PyInterpreterFrame* frame, PyCodeObject* code) {
-    int offset = _PyInterpreterFrame_LASTI(frame) * int(sizeof(_Py_CODEUNIT));
     append_utf8(out, code->co_filename);
-    out.append(std::to_string(PyCode_Addr2Line(code, offset))).push_back('\0');
+    out.append(std::to_string(line_of(code, _PyInterpreterFrame_LASTI(frame)))).push_back('\0');
     append_utf8(out, code->co_name);
   });
 }
@@ -174,14 +194,15 @@ const dm::TagSet* open_tags() {
 
 }  // namespace
 
-bool dm_read_interpreter(PyObject* variable, Py_ssize_t offset) {
+void dm_read_interpreter(PyObject* variable, Py_ssize_t offset) {
   u64 hash = PyObject_Hash(variable);
   tags_hash = u32(hash) ^ u32(hash >> 32);
   if (tags_hash == ~u32{0}) --tags_hash;
   tags_variable = Py_NewRef(variable), tags_offset = offset;
   dm::interpreter = {read_caller, write_frames, open_tags, [] { return bool(PyGILState_Check()); }};
-  return true;
 }
+
+void dm_note_open_tags() {}
 
 void dm_watch_code_objects() {
   if (destroy_code) return;

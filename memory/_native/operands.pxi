@@ -153,7 +153,8 @@ cdef Lease lease_held_by(storage):
     """For one that has no address to be known by. It may have moved off the block since."""
     holder = getattr(storage, "_memory_holder", None)
     if type(holder) is PlainExtent:
-        return (<Extent>holder).lease if storage.data_ptr() == (<PlainExtent>holder).address else None
+        has_moved = storage.data_ptr() != (<PlainExtent>holder).address
+        return None if has_moved else (<Extent>holder).lease
     if holder is None or (storage.nbytes() and storage.resizable() and not holder.in_torch_storage):
         return None
     return holder
@@ -199,16 +200,19 @@ cpdef move_bytes(u64 dst, u64 src, u64 nbytes):
         memmove(<void*>dst, <void*>src, nbytes)
 
 
+cdef extern from "python_state.hpp":
+    bint may_be_forked "dm::may_be_forked"()
+
 # One core cannot saturate the memory bus, so large copies borrow torch's threads. Not in a forked
 # child, though, where OpenMP's threads are gone and it would wait for them for ever.
-cdef long first_pid = os.getpid()
+cdef long unforked_pid = 0 if may_be_forked() else os.getpid()
 
 
 cdef move_bytes_at_once(u64 dst, u64 src, u64 nbytes):
     if nbytes < 1 << 20 or max(dst, src) - min(dst, src) < nbytes:
         return move_bytes(dst, src, nbytes)
     torch = sys.modules.get("torch")
-    if torch is None or torch.get_num_threads() == 1 or os.getpid() != first_pid:
+    if torch is None or torch.get_num_threads() == 1 or os.getpid() != unforked_pid:
         return move_bytes(dst, src, nbytes)
     with _torch_private.without_modes():
         target = torch.frombuffer(memory_at(dst, nbytes), dtype=torch.uint8)

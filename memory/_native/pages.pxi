@@ -181,11 +181,13 @@ cdef class HostReservation:
             self.c.release(self.segment, NULL)
 
     cdef core.Range span(self, u64 start, u64 end, u64 unit) noexcept nogil:
-        return between(self.address + core.round_up(start, unit), self.address + core.round_up(end, unit))
+        start, end = core.round_up(start, unit), core.round_up(end, unit)
+        return between(self.address + start, self.address + end)
 
     def commit(self, u64 nbytes):
         cdef core.Range pages = self.span(self.committed, nbytes, core.SYSTEM_PAGE)
-        if not (self.c.commit(pages) and self.c.open(self.span(self.committed, nbytes, core.GRANULE))):
+        cdef core.Range granules = self.span(self.committed, nbytes, core.GRANULE)
+        if not (self.c.commit(pages) and self.c.open(granules)):
             raise MemoryError(f"the system refused {pages.end - pages.start} bytes")
         self.committed = max(pages.end - self.address, self.committed)
 

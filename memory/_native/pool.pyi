@@ -10,6 +10,8 @@ from memory.interface.backend import Backend
 from memory.interface.place import Place, PlaceLike
 from memory.interface.streams import Stream, StreamLike
 
+KNOWS_THIS_PYTHON: bool
+
 @type_check_only
 class _Totals(TypedDict):
     allocated: int

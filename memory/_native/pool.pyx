@@ -6,7 +6,7 @@ from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_SetPointer
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.errno cimport EBADF
-from libc.stdint cimport int64_t, uint32_t as u32, uint64_t as u64
+from libc.stdint cimport uint32_t as u32, uint64_t as u64
 from libc.stdlib cimport free
 from libcpp cimport bool as cbool
 from libcpp.string cimport string
@@ -30,11 +30,14 @@ cdef extern from "Python.h":
     int Py_AddPendingCall(int (*)(void*) except -1, void*) nogil
 
 cdef extern from "interpreter.hpp":
-    bint dm_read_interpreter(object tags_variable, Py_ssize_t offset)
+    bint DM_KNOWN_PYTHON
+    void dm_read_interpreter(object tags_variable, Py_ssize_t offset) except *
+    void dm_note_open_tags()
     void dm_watch_code_objects()
     void dm_know_torch_code(object module_call, object backward)
 
 core.guard_forks()
+KNOWS_THIS_PYTHON = DM_KNOWN_PYTHON
 
 
 cdef str decode(const string& text):

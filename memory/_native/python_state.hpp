@@ -1,4 +1,4 @@
-// What the handles need to know of the interpreter, and its Python interface does not tell.
+// What the handles need to know of the process and the interpreter, and Python does not tell.
 #pragma once
 
 #include <Python.h>
@@ -39,6 +39,17 @@ inline PyObject* frozen_objects(PyObject* type, [[maybe_unused]] PyObject* unfro
   } while (object != first);
 #endif
   return search.found;
+}
+
+// Whether this process began as a fork and has run no other program since. A kernel that does not
+// tell, such as gVisor, gives no flags at all.
+inline bool may_be_forked() {
+  constexpr u64 FORKED_WITHOUT_EXEC = 0x40;
+  FileText<256> stat("/proc/self/stat");
+  const char* name_end = std::strrchr(stat.text, ')');
+  unsigned flags = 0;
+  if (name_end) std::sscanf(name_end, ") %*c %*d %*d %*d %*d %*d %u", &flags);
+  return !flags || flags & FORKED_WITHOUT_EXEC;
 }
 
 inline bool is_runnable(unsigned long thread) {

@@ -6,8 +6,9 @@
 // to CPython. It is found by its effect, and on an unknown version nothing is held.
 #pragma once
 
-#include <Python.h>
 #include <dlfcn.h>
+
+#include "python_version.hpp"
 
 namespace dm {
 
@@ -28,7 +29,7 @@ class SignalHold {
     *main_thread_ = holder_;
 #if PY_VERSION_HEX < 0x030D0000
     note_signal_(PyInterpreterState_Main());
-#else
+#elif DM_KNOWN_PYTHON
     constexpr uintptr_t SIGNALS = 2, PENDING_CALLS = 4;
     __atomic_fetch_or(&PyThreadState_Get()->eval_breaker, SIGNALS | PENDING_CALLS,
                       __ATOMIC_SEQ_CST);
@@ -48,7 +49,7 @@ class SignalHold {
 
   bool find_main_thread() {
     auto* runtime = symbol<unsigned long>("_PyRuntime");
-    bool known = PY_VERSION_HEX < 0x030D0000 ? note_signal_ != nullptr : PY_MINOR_VERSION < 15;
+    bool known = PY_VERSION_HEX < 0x030D0000 ? note_signal_ != nullptr : DM_KNOWN_PYTHON;
     for (int i = 0; runtime && known && !main_thread_ && i < 512; ++i) {
       if (runtime[i] != PyThread_get_thread_ident()) continue;
       runtime[i] = 0;

@@ -12,7 +12,6 @@ cdef enum:
 cdef dict tags = {}  # TagNames, by name
 cdef list spare_tag_ids = []
 cdef object tags_variable = None  # its value is an OpenTags, or None
-cdef bint reads_contexts = False  # or else tags belong to the thread
 
 
 @cython.final
@@ -173,8 +172,7 @@ cdef int set_open_scopes(tuple scopes) except -1:
         made.set = made.set.plus((<TagScope>scope).name)
     made.c = made.set.c
     tags_variable.set(made if scopes else None)
-    if not reads_contexts:
-        core.thread_tags = made.c
+    dm_note_open_tags()
     core.share_tags(made.c)
     return 0
 
@@ -206,7 +204,7 @@ cdef class TagScope:
 
 def keep_tags_in(variable):
     """Once, before any tag is used."""
-    global tags_variable, reads_contexts
+    global tags_variable
     cdef OpenTags sample = OpenTags.__new__(OpenTags)
     tags_variable = variable
-    reads_contexts = dm_read_interpreter(variable, <char*>&sample.c - <char*><PyObject*>sample)
+    dm_read_interpreter(variable, <char*>&sample.c - <char*><PyObject*>sample)

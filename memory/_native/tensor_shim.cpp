@@ -118,7 +118,8 @@ StoragePointer new_storage(const dm_bytes& bytes) {
     return c10::make_intrusive<RecordableStorage>(bytes);
   }
   c10::DataPtr borrowed(bytes.data, bytes.holder, api.release, device_of(bytes.device));
-  return StoragePointer::make(IN_BYTES, int64_t(bytes.nbytes), std::move(borrowed), allocator, true);
+  return StoragePointer::make(IN_BYTES, int64_t(bytes.nbytes), std::move(borrowed), allocator,
+                              true);
 }
 
 void* wrap(StoragePointer storage, const dm_layout& layout, dm_aliases* aliases) {
@@ -174,7 +175,8 @@ size_t storage_users(dm_aliases* aliases, void** python_object) {
   return c10::raw::intrusive_ptr::use_count(storage_of(aliases));
 }
 
-// A template, since older releases lack the second call. The first keeps the data, despite its name.
+// A template, since older releases lack the second call. The first keeps the data, despite its
+// name.
 template <typename Storage>
 bool set_asleep(Storage& storage, const char* message, void* allocator) {
   if constexpr (requires { storage.clear_data_ptr_access_error_msg_(); }) {
@@ -255,8 +257,10 @@ dm_tensor_api api = {
     .is_resizable = [](dm_aliases* aliases) { return storage_of(aliases)->resizable(); },
     .fix_size = [](dm_aliases* aliases) { storage_of(aliases)->set_resizable(false); },
     .storage_users = storage_users,
-    .set_asleep = [](dm_aliases* aliases, const char* message,
-                     void* allocator) { return set_asleep(*storage_of(aliases), message, allocator); },
+    .set_asleep =
+        [](dm_aliases* aliases, const char* message, void* allocator) {
+          return set_asleep(*storage_of(aliases), message, allocator);
+        },
     .move_tensor = move_tensor,
     .release_holder = release_holder,
     .has_tensor =
@@ -270,8 +274,10 @@ dm_tensor_api api = {
     .share_version = [](dm_aliases* to, dm_aliases* from) { version_of(to) = version_of(from); },
     .allocate = allocate,
     .free = [](void* allocation) { delete &as_allocation(allocation); },
-    .record_allocation = [](void* allocation, dm_device device,
-                            int64_t stream) { return record(as_allocation(allocation), device, stream); },
+    .record_allocation =
+        [](void* allocation, dm_device device, int64_t stream) {
+          return record(as_allocation(allocation), device, stream);
+        },
     .record_storage = record_storage,
     .current_stream = current_stream,
     .scalar_type_of = [](void* tensor) { return int(as_tensor(tensor).dtype().toScalarType()); },

@@ -65,10 +65,10 @@ class CudaBackend(TorchBackend):
     def _note_unknown_consumer(self, lease: Lease) -> None:
         """Other memory stays mapped after its free, as torch's own does."""
         index = lease.source.place.index or 0
-        if lease.nbytes and type(lease.owner) is not TorchAllocation:
-            if isinstance(lease.owner.handle, CudaRange):
-                known = cast(AllStreams, self._all_streams(index, often=False))
-                lease.use_on(self._unknown.setdefault(index, UnknownStreams(known)))
+        is_own = lease.nbytes and type(lease.owner) is not TorchAllocation
+        if is_own and isinstance(lease.owner.handle, CudaRange):
+            known = cast(AllStreams, self._all_streams(index, often=False))
+            lease.use_on(self._unknown.setdefault(index, UnknownStreams(known)))
 
     def _note_dlpack_consumer(self, lease: Lease, given: int | None) -> None:
         index, handle = lease.source.place.index or 0, 0 if given in (None, _LEGACY) else given

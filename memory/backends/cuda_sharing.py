@@ -1,4 +1,4 @@
-"""Sending tensors to other processes, when they lie inside an allocation that we have from torch."""
+"""Sending tensors to other processes, when they lie inside an allocation from torch."""
 
 from __future__ import annotations
 

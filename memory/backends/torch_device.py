@@ -156,7 +156,7 @@ class TorchBackend(Backend):
         if not self.vendor.is_built():
             return
         see_record_stream()
-        # torch.distributed records its streams past the dispatcher, and only for a whole allocation.
+        # torch.distributed records its streams past the dispatcher, and only on whole allocations.
         if (
             lease.torch_orders
             and torch.distributed.is_available()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import io
+import pickle
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Literal
@@ -100,8 +101,11 @@ class BatchPickler:
 
     def _reduce_array(self, array: np.ndarray[Any, Any]) -> Any:
         """It arrives as pickle would bring it: a contiguous, writable and private copy."""
-        if array.nbytes < _SMALLEST_ARRAY or array.dtype.hasobject or not array.dtype.isnative:
-            return array.__reduce__()
+        is_odd = array.dtype.hasobject or not array.dtype.isnative
+        if pickle.DEFAULT_PROTOCOL >= 5:  # which keeps it read-only, and its axes in their order
+            is_odd = is_odd or not (array.flags.writeable and array.flags.forc)
+        if is_odd or array.nbytes < _SMALLEST_ARRAY:
+            return array.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
         order: Order = "F" if array.flags.fnc else "C"
         lease = self._blocks.take(array.nbytes)
         _array_on(lease, array.shape, array.dtype, order)[...] = array

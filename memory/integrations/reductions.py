@@ -81,7 +81,8 @@ def _reduce_storage(storage: torch.UntypedStorage) -> Reduced | None:
     if (lease := _lease_under(storage)) is None:
         return None
     if lease.is_batch and _uses_named_files():
-        return _leave_to_torch(storage, lease)
+        _leave_to_torch(storage, lease)
+        return None
     return reference_to(storage)
 
 
@@ -94,13 +95,14 @@ def reference_to(storage: torch.UntypedStorage) -> Reduced | None:
     except StateError:
         if not lease.is_batch:
             raise
-        return _leave_to_torch(storage, lease)
+        _leave_to_torch(storage, lease)
+        return None
     offset = storage.data_ptr() - lease.address
     return rebuild_storage, (reference, offset, storage.nbytes(), lease.is_batch)
 
 
 def _uses_named_files() -> bool:
-    """torch's tensors then cost no descriptor, and a message outlives its sender. So must a batch."""
+    """torch's tensors then cost no descriptor, and outlive their sender. So must a batch."""
     import torch.multiprocessing
 
     return bool(torch.multiprocessing.get_sharing_strategy() == "file_system")

@@ -10,13 +10,14 @@ from memory.interface.functions import current_place, places, set_current, use
 from memory.interface.kinds import processor
 from memory.interface.place import PlaceLike
 from memory.interface.records import Record
-from memory.interface.signals import entering, scope, uninterrupted
+from memory.interface.signals import WITH_STACKLEVEL, entering, scope, uninterrupted
 from memory.interface.sizes import format_size
 from memory.interface.streams import check_priority, kept_in_capture
 from memory.interface.table import clear_with
 from memory.interface.threads import choice, pop_guard, push_guard
 
 __all__ = [
+    "WITH_STACKLEVEL",
     "ContextBase",
     "Dispatcher",
     "PlaceLike",

@@ -22,6 +22,9 @@ F = TypeVar("F", bound=Callable[..., object])
 P = ParamSpec("P")
 T = TypeVar("T")
 
+# For a warning from the generator of a `scope`, to name the `with` statement. See `entering`.
+WITH_STACKLEVEL = 4 if sys.version_info < (3, 14) else 5
+
 
 def uninterrupted(function: F) -> F:
     """A decorator: signal handlers wait until the call has returned."""

@@ -2,17 +2,27 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, final
 
 import attrs
 
-from memory._errors import InvalidTypeError, NotInitializedError
+from memory._errors import InvalidTypeError, NotInitializedError, UnsupportedError
 from memory.interface.signals import scope
 from memory.interface.threads import ProcessLock
 
 # A slot's signature stands once, on the plain function of its name in functions.py.
 Slot: TypeAlias = Callable[..., Any] | None
+
+
+def require_interpreter_lock() -> None:
+    """A free-threaded Python turns it on as it loads the native modules, unless told not to."""
+    if sys.version_info >= (3, 13) and not sys._is_gil_enabled():
+        raise UnsupportedError(
+            "device-memory needs the global interpreter lock, which PYTHON_GIL=0 or -X gil=0 has "
+            "turned off. Start Python without that setting."
+        )
 
 
 @attrs.frozen(kw_only=True)
@@ -143,6 +153,7 @@ class MemoryUtils:
         """Use this table from now on. Blocks from the last one stay valid."""
         if not isinstance(methods, MemoryMethods):
             raise InvalidTypeError(f"expected MemoryMethods, got {methods!r}")
+        require_interpreter_lock()
         self._fill(methods)
 
     @scope

@@ -19,6 +19,7 @@ _MOST_BLOCKS = 50_000  # in the last snapshot, whose dicts must not be what kill
 
 
 def _begin(descriptor: int, name: str) -> None:
+    recording.warn_if_stacks_are_empty()
     native.open_journal(descriptor, name)
     roles.start(sharing.shared_place().arenas.get(CPU).ledger)
 

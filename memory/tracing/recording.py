@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import os
+import platform
+import warnings
 from pathlib import Path
 from typing import Any, Self
 
 from memory._errors import InvalidValueError, StateError
 from memory._native.handles import check_size
-from memory._native.pool import Capture, Ring
+from memory._native.pool import KNOWS_THIS_PYTHON, Capture, Ring
 from memory.allocators.arenas import Arenas
 from memory.integrations import roles
 from memory.interface.place import CPU
@@ -184,11 +186,23 @@ def check_max_events(max_events: int) -> None:
         raise InvalidValueError(f"max_events must be 1 to {_MOST_EVENTS}, got {max_events}")
 
 
+def warn_if_stacks_are_empty() -> None:
+    if not KNOWS_THIS_PYTHON:
+        warnings.warn(
+            f"stacks are empty on Python {platform.python_version()}, which is newer than any that "
+            "this release of device-memory was tested on",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+
+
 class Recording:
     def __init__(
         self, arenas: Arenas, *, stacks: bool = False, max_events: int = 1_000_000
     ) -> None:
         check_max_events(max_events)
+        if stacks:
+            warn_if_stacks_are_empty()
         self._arenas, self._stacks, self._capacity = arenas, bool(stacks), max_events
         self._lock = ProcessLock()  # guards the two fields below
         self._ring: Ring | None = None

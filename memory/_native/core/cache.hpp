@@ -210,7 +210,7 @@ inline Block* find_cached(const Pool& pool, SizeClass size_class, u64 size) {
 // A run of equal blocks reads fastest at one even stride, which the processor can predict. So a
 // fit with no room for its lead is extended first, if pages can be committed above it.
 inline bool needs_pages_for_lead(const Block* b, const Request& r) {
-  return b->size < r.size + 4 * KiB && is(b->above, State::Purged) &&
+  return b->size < r.size + 4 * KiB && (is(b->above, State::Purged) || b == heap_of(b).top) &&
          b->size < r.size + lead_before(b, r);
 }
 

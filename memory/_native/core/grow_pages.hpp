@@ -136,6 +136,18 @@ inline Segment reserve_more(Pool& pool, u64 size, u64 end, u64 mapped, bool& ext
   return reserve_granules(pool, size, std::max(std::min(mapped, GiB), 4 * std::min(size, GiB)));
 }
 
+// Under the lock: the purged block that a request should grow into, or null if its segment had
+// better be extended first.
+inline Block* choose_purged(Pool& pool, const Request& r) {
+  Heap& heap = pool.heaps[r.size_class];
+  Block* fit = find_cached(pool, r.size_class, r.size);
+  Block* purged =
+      fit && needs_pages_for_lead(fit, r) ? fit->above : find_purged(heap, r.size, pool.page_size);
+  if (!purged || purged != heap.top) return purged;
+  Block* first = cached_size(purged->below) ? purged->below : purged;
+  return first->address + lead_before(first, r) + r.size <= purged->end() ? purged : nullptr;
+}
+
 // An empty claim if the source refuses.
 inline Claim find_room(Pool& pool, const Request& r) {
   Heap& heap = pool.heaps[r.size_class];
@@ -143,22 +155,23 @@ inline Claim find_room(Pool& pool, const Request& r) {
   {
     LockWithNodes lock;
     if (!lock) return {};
-    Block* fit = find_cached(pool, r.size_class, r.size);
-    if (fit && needs_pages_for_lead(fit, r)) return claim_for(fit->above, r);
-    if (Block* purged = find_purged(heap, r.size, pool.page_size)) return claim_for(purged, r);
+    if (Block* purged = choose_purged(pool, r)) return claim_for(purged, r);
     end = heap.top ? heap.top->end() : 0, mapped = pool.mapped;
   }
   bool extensible;
   Segment segment = reserve_more(pool, r.size, end, mapped, extensible);
-  if (!segment.size) return {};
   if (LockWithNodes lock; lock) {
+    if (!segment.size) {  // a fit with no lead will do, then
+      Block* purged = find_purged(heap, r.size, pool.page_size);
+      return purged ? claim_for(purged, r) : Claim{};
+    }
     Block* purged = add_segment(pool, segment, r.size_class);
     if (extensible && heap.top && heap.top->end() == purged->address)
       purged->below = heap.top, heap.top->above = purged;
     if (extensible) heap.top = purged;
     return claim_for(return_purged(purged), r);
   }
-  pool.source->release(segment, nullptr);
+  if (segment.size) pool.source->release(segment, nullptr);
   return {};
 }
 

@@ -189,7 +189,8 @@ class HolderTable {
       for (u32 i = 0; i < (open == SLOTS ? SLOTS : LOOK_AT); ++i) {
         ticket.slot = (ticket.serial + i) % open;
         u64 seen = header_->slots[ticket.slot];
-        if (!is_unread(seen) && header_->slots[ticket.slot].compare_exchange_strong(seen, id(ticket)))
+        if (!is_unread(seen) &&
+            header_->slots[ticket.slot].compare_exchange_strong(seen, id(ticket)))
           return true;
       }
       if (open == SLOTS) return errno = EOVERFLOW, false;
@@ -209,7 +210,7 @@ class HolderTable {
 
  private:
   static constexpr u32 CHUNKS = 20, FIRST = 512, SLOTS = 1 << 18;
-  static constexpr u32 EPOCH_MASK = (1 << 22) - 1;  // what a slot has of it
+  static constexpr u32 EPOCH_MASK = (1 << 22) - 1;   // what a slot has of it
   static constexpr u64 COUNTS = (u64{1} << 40) - 1;  // a cell's low bits; the epoch is above
 
   struct Header {

@@ -27,7 +27,9 @@ class HostPages final : public PageSource {
   // where it has been opened, and closing drops the pages.
 
   // Gives 0 on failure.
-  u64 map_closed(u64 size) const { return adopt(map_aligned(size, MAP_NORESERVE, PROT_NONE), size); }
+  u64 map_closed(u64 size) const {
+    return adopt(map_aligned(size, MAP_NORESERVE, PROT_NONE), size);
+  }
 
   bool open(Range range) const {
     return !range.size() || !mprotect(pointer(range.from), range.size(), READ_WRITE);
@@ -190,8 +192,8 @@ class HostPages final : public PageSource {
   }
 
   static void clear_flags(Range granules) {
-    for (u64 at = granules.from; at < granules.to && advised_granules_ + moved_granules_ + holed_granules_;
-         at += GRANULE) {
+    for (u64 at = granules.from;
+         at < granules.to && advised_granules_ + moved_granules_ + holed_granules_; at += GRANULE) {
       u8 flags = flags_of(at) ? granules_.find(at)->exchange(0) : 0;
       if (flags & ADVISED) --advised_granules_;
       if (flags & MOVED) --moved_granules_;

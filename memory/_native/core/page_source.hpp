@@ -26,8 +26,8 @@ class PageSource {
   const u64 page_size;
   // Its pages cost nothing until they are written, and a decommitted range stays writable.
   bool pages_on_demand = false;
-  u64 commit_step = GRANULE;   // how far the pool commits ahead of a request
-  bool releases_parts = true;  // of a segment, if it has pages
+  u64 commit_step = GRANULE;             // how far the pool commits ahead of a request
+  bool releases_parts = true;            // of a segment, if it has pages
   std::atomic<bool> keeps_pages{false};  // `decommit` has failed, and is not asked again
   const bool cpu_cached;  // read through the CPU's caches, so equal blocks are worth staggering
 

@@ -81,7 +81,8 @@ inline Block* remap(Block* old, Request& r) {
   std::optional<JobClaim> room(std::in_place, pool, minus(r.size, old->size));
   if (!*room) return nullptr;
   u64 offset = old->address % GRANULE;
-  Segment segment = reserve_granules(pool, offset + r.size, offset + r.size + std::min(r.size, 64 * GiB));
+  Segment segment =
+      reserve_granules(pool, offset + r.size, offset + r.size + std::min(r.size, 64 * GiB));
   if (!segment.size) return nullptr;
   Range contents{old->address, old->address + old->use.charge.nbytes};
   Range whole = contents.size() < WORTH_PAGING ? Range{} : contents.inner(pool.page_size);

@@ -46,8 +46,8 @@ class SharedFile {
   int descriptor() const {
     struct stat now;
     int own = descriptor_;
-    bool same = !fstat(own, &now) && now.st_ino == identity_.st_ino &&
-                now.st_dev == identity_.st_dev;
+    bool same =
+        !fstat(own, &now) && now.st_ino == identity_.st_ino && now.st_dev == identity_.st_dev;
     return same ? own : -1;
   }
 

@@ -169,7 +169,8 @@ inline bool locks_new_mappings() {
   return locked;
 }
 
-// Undoes mprotect, madvise and mlock on whole pages. With `dumped` they are part of a core dump again too.
+// Undoes mprotect, madvise and mlock on whole pages. With `dumped` they are part of a core dump
+// again too.
 inline void reset_attributes(Range pages, bool dumped) {
   constexpr int KEEPONFORK = 19;  // Linux 4.14; older C libraries lack the name
   void* start = pointer(pages.from);

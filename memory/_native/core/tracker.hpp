@@ -175,8 +175,7 @@ inline const char* explain_tracked_refusal(int device, u64 nbytes, u64 device_fr
   Tracker* tracker = trackers[device];
   if (!tracker || is_in_own_allocation()) return nullptr;
   const Refusal& refusal = refuse(tracker->pool_of(stream), nbytes, device_free);
-  if (refusal.cause != "limit" && largest_tags(tracker->ledger).empty())
-    return nullptr;
+  if (refusal.cause != "limit" && largest_tags(tracker->ledger).empty()) return nullptr;
   std::snprintf(hook_failure, sizeof hook_failure, "%s", refusal.message.c_str());
   return hook_failure;
 }

@@ -1,0 +1,115 @@
+# Which of a block's tensors overlap, and so belong in one extent.
+
+@cython.final
+cdef class Piece:
+    """A range of the block that must lie in one extent: a tensor's, a new export's, or that of a
+    whole extent whose users are not all known."""
+
+    cdef u64 start, end, itemsize
+    cdef Found source
+    cdef object tensor
+    cdef object dtype
+    cdef tuple dims
+
+    def __lt__(self, Piece other):
+        return self.start < other.start or (self.start == other.start and self.end > other.end)
+
+
+cdef Piece new_piece(u64 start, u64 end, dtype, tuple dims):
+    cdef Piece piece = Piece.__new__(Piece)
+    piece.start, piece.end, piece.itemsize = start, end, itemsize_of(dtype)
+    piece.dtype, piece.dims = dtype, dims
+    return piece
+
+
+cdef list pieces_of(Found found):
+    cdef Extent extent = found.extent
+    cdef Piece piece
+    cdef list pieces = []
+    for key, tensor in list(found.tensors.items()):
+        if tensor.is_nested:  # whose parts' offsets cannot be changed
+            del found.tensors[key]
+            continue
+        start, end = byte_range(tensor)
+        itemsize = tensor.element_size()
+        # An empty one keeps an element, to have a storage of its own.
+        end = max(end, start + itemsize)
+        piece = new_piece(extent.origin + start, extent.origin + end, None, None)
+        piece.source, piece.tensor, piece.itemsize = found, tensor, itemsize
+        if piece.start < extent.start or piece.end > extent.end:  # as after a failed resize_
+            del found.tensors[key]
+            continue
+        if piece.start % piece.itemsize:  # a view as a wider dtype, aligned in this storage alone
+            found.storage_is_held = True
+        pieces.append(piece)
+    if not found.is_complete():
+        piece = new_piece(extent.start, extent.end, None, None)
+        piece.source = found
+        pieces.append(piece)
+    return pieces
+
+
+@cython.final
+cdef class Group:
+    """Pieces that overlap, and the extent that they are to have."""
+
+    cdef u64 start, end
+    cdef list pieces, sources
+    cdef Extent extent
+    cdef Found counted  # the source whose version counter it keeps, if any
+    cdef object first_tensor  # which keeps a new storage until others are on it
+
+    cdef bint fits(self, u64 origin) except -1:
+        cdef Piece piece
+        for piece in self.pieces:
+            if (piece.start - origin) % piece.itemsize:
+                return False
+        return origin <= self.start
+
+    cdef int choose_extent(self, Lease lease, set taken) except -1:
+        """An old one if that begins at the right byte, and is not `taken` by another group."""
+        cdef Found source
+        cdef u64 alignment = max([(<Piece>piece).itemsize for piece in self.pieces])
+        cdef u64 origin = self.start - self.start % alignment
+        unknown = [source for source in self.sources if not source.is_complete()]
+        self.counted = unknown[0] if unknown else None
+        for source in unknown[:1] or self.sources:
+            if source.extent not in taken and (unknown or source.extent.origin == origin):
+                if self.fits(source.extent.origin):
+                    taken.add(source.extent)
+                    self.extent, self.counted = source.extent, source
+                    return 0
+        if not self.fits(origin):
+            raise StateError(
+                f"bytes {self.start} to {self.end} of this block have a view whose dtype is not "
+                "aligned in the block; drop it before you export a tensor that overlaps it"
+            )
+        self.extent = new_extent(lease, origin, self.start, self.end)
+        if self.counted is not None:
+            self.extent.share_version(self.counted.extent)
+        self.first_tensor = self.extent.open(None, (0,), origin)
+        return 0
+
+    cdef uint32_t version(self, set busy) except? 0:
+        """Autograd compares it with the one that a tensor had when it was saved. A lower one could
+        hide a write, so if tensors were saved at several versions, the others' backward raises."""
+        cdef Found source
+        sources = [source for source in self.sources if source in busy] or self.sources
+        return max([source.extent.version() for source in sources], default=0)
+
+
+cdef list groups_of(list pieces):
+    cdef list groups = []
+    cdef Group group = None
+    cdef Piece piece
+    for piece in sorted(pieces):
+        if group is None or piece.start >= group.end:
+            group = Group.__new__(Group)
+            group.start, group.pieces = piece.start, []
+            groups.append(group)
+        group.end = max(group.end, piece.end)
+        group.pieces.append(piece)
+    for group in groups:
+        sources = [piece.source for piece in group.pieces if piece.source is not None]
+        group.sources = list(dict.fromkeys(sources))
+    return groups
