@@ -1,4 +1,4 @@
-"""What depends on the version or the build of Python. `make test-python` runs these on another."""
+"""What depends on the version or the build of Python. .ci/other-python runs these on another."""
 
 import dis
 import sys
