@@ -55,7 +55,7 @@ def test_a_job_limit_comes_before_the_kill_and_the_fix_fits(model, tmp_path):
     refused = python(*run, SCRIPT, "--model", folder, through=container)
     assert refused.returncode == 1
     assert re.search(
-        r"OutOfMemoryError: .*the job's limit.*\n.*\n.*\n.*loader worker", refused.stderr
+        r"OutOfMemoryError: .*the job's limit.*(\n.*){3,6}loader worker", refused.stderr
     )
 
     (fixed := tmp_path / "fixed.py").write_text(

@@ -221,7 +221,8 @@ def test_each_slot_has_a_plain_function_that_states_its_signature():
 def test_the_hot_functions_pass_for_plain_ones(function):
     assert pickle.loads(pickle.dumps(function)) is function
     page = "".join(pydoc.render_doc(function, renderer=pydoc.plaintext).split())
-    assert f"{function.__name__}{inspect.signature(function)}".replace(" ", "") in page
+    expected = f"{function.__name__}{inspect.signature(function)}".replace(" ", "")
+    assert expected.replace("'", "") in page.replace("'", "")  # Python 3.14 shows no quotes
     with pytest.raises(TypeError, match=rf"{function.__name__}\(\) missing 1 required"):
         function("cpu")
 

@@ -19,7 +19,7 @@ CAPPED = """if True:
     import memory.tracing.reading, memory.tracing.report
     from helpers import status
     from memory.cli import main
-    resource.setrlimit(resource.RLIMIT_AS, (status("VmSize") + (int(sys.argv[1]) << 20), -1))
+    resource.setrlimit(resource.RLIMIT_AS, (status("VmSize") + (int(sys.argv[1]) << 20),) * 2)
     resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
     before = status("VmHWM")
     code = main(sys.argv[2:])

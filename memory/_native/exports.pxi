@@ -39,6 +39,7 @@ cdef object empty_tensor(Lease lease, dtype, tuple dims):
     """Its storage is torch's own. It holds the lease, by which `place_of` knows it."""
     torch = import_torch()
     device = lease.source.backend.torch_device(lease.source.place.index or 0)
+    lease.note_export()
     with torch.inference_mode(False):
         tensor = torch.empty(0, dtype=dtype or torch.uint8, device=device)
         tensor.untyped_storage()._memory_holder = lease
