@@ -4,6 +4,7 @@ import random
 import shutil
 import subprocess
 import sys
+import sysconfig
 import textwrap
 import threading
 import time
@@ -16,6 +17,7 @@ import memory
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 ROOT = Path(__file__).parent.parent
 SAMPLES = Path(__file__).parent / "samples"
+FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 # A sanitizer brings its own malloc and shadow memory, which spoil figures read from the system.
 unsanitized = pytest.mark.skipif("ASAN_OPTIONS" in os.environ, reason="reads the system's figures")
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import os
 import random
 
@@ -48,6 +49,7 @@ def test_programs_of_exports_views_operators_resizes_and_saves(strategy):
         seen |= compare(seed, 0, torch=installed, numpy=installed)
     steps = ("view", "in_place", "resize", "backward")
     assert seen >= {(step, failed) for step in steps for failed in (False, True)}
+    gc.collect()
     assert [allocated(place) for place in ("pinned", "sim:0")] == [0, 0]
 
 

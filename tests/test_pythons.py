@@ -2,20 +2,17 @@
 
 import dis
 import sys
-import sysconfig
 import threading
 
 import pytest
 import torch
-from helpers import python
+from helpers import FREE_THREADED, python
 
 import memory
 from memory._native.pool import KNOWS_THIS_PYTHON
 
 known = pytest.mark.skipif(not KNOWS_THIS_PYTHON, reason="needs this Python's private layout")
-free_threaded = pytest.mark.skipif(
-    not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="needs a free-threaded Python"
-)
+free_threaded = pytest.mark.skipif(not FREE_THREADED, reason="needs a free-threaded Python")
 
 # Its lines go forward by none, a few and thousands, and back; some are too wide for a short entry.
 PROGRAM = (

@@ -8,7 +8,18 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, MiB, allocated, eventually, filled, pattern, read, reserved, together
+from helpers import (
+    FREE_THREADED,
+    ROOT,
+    MiB,
+    allocated,
+    eventually,
+    filled,
+    pattern,
+    read,
+    reserved,
+    together,
+)
 
 import device_contexts
 import memory
@@ -252,7 +263,10 @@ def test_releasing_the_host_does_not_wait_for_a_stuck_device(ctx, place, holds_i
     memory.record_stream(memory.alloc(place if holds_its_block else ctx.place, 100), side)
     memory.alloc(place, 8 * MiB)
     try:
-        assert together(lambda: memory.release(place))[0] >= 8 * MiB
+        before = reserved(place)
+        (released,) = together(lambda: memory.release(place))
+        # A free-threaded Python leaves an object's end to the thread that made it.
+        assert (before - reserved(place) if FREE_THREADED else released) >= 8 * MiB
     finally:
         gate.set()
 

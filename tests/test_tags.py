@@ -7,7 +7,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from helpers import MiB, python_frames, status, together
+from helpers import FREE_THREADED, MiB, python_frames, status, together
 
 import memory
 
@@ -29,6 +29,7 @@ def test_tags_nest_and_frees_go_back_to_them(place):
     assert memory.tag_stats(place)["model"].peak == outer.nbytes
 
 
+@pytest.mark.skipif(FREE_THREADED, reason="a new thread inherits the context there")
 def test_a_tag_is_for_this_thread_and_figures_are_per_place(sim):
     with memory.tag("main"):
         held = together(lambda: memory.alloc("cpu", 7)), memory.alloc(sim, 9)

@@ -4,6 +4,7 @@ import gzip
 import json
 import pickle
 import re
+import sys
 
 import journals
 import pytest
@@ -58,6 +59,8 @@ def doubled(levels):
 
 
 WIDE = segment(0, *["active_allocated"] * 20_000)
+# From Python 3.15 such a memo takes no memory, and the file is merely no trace.
+HUGE_MEMO = "more memory than" if sys.version_info < (3, 15) else "not a snapshot"
 HOSTILE = {
     "nested tuple as key": (b"\x80\x04})" + b"\x85" * 300_000 + b"Ns.", "unhashable"),
     "shared tuple as key": (b"\x80\x04})" + b"2\x86" * 99 + b"Ns.", "unhashable"),
@@ -71,7 +74,7 @@ HOSTILE = {
     "long version": (ours(1 << 2000), "huge number"),
     "shared version": (ours(doubled(30)), "format a list"),
     "shared size": ({"segments": [{"total_size": doubled(30)}]}, "got a list"),
-    "huge memo": (b"\x80\x04Nr\xff\xff\xff\x7f.", "more memory than"),
+    "huge memo": (b"\x80\x04Nr\xff\xff\xff\x7f.", HUGE_MEMO),
     "huge string": (b"\x80\x04\x8d" + b"\x7f" * 8, "ends too soon"),
 }
 

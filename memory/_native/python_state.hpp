@@ -23,7 +23,17 @@ inline PyObject* frozen_objects(PyObject* type, [[maybe_unused]] PyObject* unfro
     return found != nullptr;
   };
   if (!search.found) return nullptr;
-#if PY_VERSION_HEX >= 0x030E0000 || defined(Py_GIL_DISABLED)
+#ifdef Py_GIL_DISABLED
+  // Nothing reaches frozen objects here. Thawing them costs later collections time, and no more.
+  PyObject* gc = PyImport_ImportModule("gc");
+  PyObject* thawed = gc ? PyObject_CallMethod(gc, "unfreeze", nullptr) : nullptr;
+  if (thawed)
+    PyUnstable_GC_VisitObjects(visit, &search);
+  else
+    Py_CLEAR(search.found);
+  Py_XDECREF(gc);
+  Py_XDECREF(thawed);
+#elif PY_VERSION_HEX >= 0x030E0000
   PyUnstable_GC_VisitObjects(visit, &search);
 #else
   // They form a ring, linked through the two words before each. sys.modules is older than any
