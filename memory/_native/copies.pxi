@@ -25,7 +25,7 @@ cdef bint must_wait(Operand end, bint writes, stream, current) except -1:
     """For another stream than these two: the block's own, or one with a copy on these bytes."""
     if end.lease is None:
         return False
-    own = end.lease.host_stream if end.lease.stream is None else end.lease.stream
+    own = end.lease.last_stream if end.lease.stream is None else end.lease.stream
     if own is not None and own is not stream and own is not current:
         return True
     return end.lease.queued is not None and end.copies_ahead(writes, stream) is not None

@@ -5,6 +5,7 @@
 # A block's extents never overlap. regroup.pxi joins and splits them as exports come and go.
 
 ctypedef ordered_map[u64, PyObject*] ExtentMap  # by `start`
+ctypedef ordered_set[PyObject*] ExtentSet
 
 
 @cython.no_gc
@@ -34,8 +35,8 @@ cdef class Extent:
     def __dealloc__(self):
         if self.lease is not None:
             unlist(self)
-            if self.lease.retired_extents is not None:
-                self.lease.retired_extents.discard(<u64><PyObject*>self)
+            if self.lease.retired_extents != NULL:
+                (<ExtentSet*>self.lease.retired_extents).erase(<PyObject*>self)
             if self.lease.asleep and sleeping_extents is not None:
                 sleeping_extents.pop(<u64>self.aliases.storage, None)
         if self.members is not None:
@@ -189,15 +190,24 @@ cdef int retire(Extent extent) except -1:
     unlist(extent)
     if extent.members is not None:
         extent.members.clear()
-    if extent.lease.retired_extents is None:
-        extent.lease.retired_extents = set()
-    extent.lease.retired_extents.add(<u64><PyObject*>extent)
+    if extent.lease.retired_extents == NULL:
+        extent.lease.retired_extents = new ExtentSet()
+    (<ExtentSet*>extent.lease.retired_extents).insert(<PyObject*>extent)
     return 0
 
 
-cdef void delete_extent_map(Lease lease) noexcept:
+cdef void delete_extent_lists(Lease lease) noexcept:
     cdef ExtentMap* extents = <ExtentMap*>lease.extents
-    del extents
+    cdef ExtentSet* retired = <ExtentSet*>lease.retired_extents
+    del extents, retired
+
+
+cdef list retired_extents(Lease lease):
+    cdef list found = []  # first, since making it can start a collection
+    if lease.retired_extents != NULL:
+        for each in dereference(<ExtentSet*>lease.retired_extents):
+            found.append(<object>each)
+    return found
 
 
 cdef list extents_in(Lease lease, u64 start, u64 end):

@@ -92,8 +92,9 @@ cdef class Lease:
     cdef readonly object owner, stream
     cdef readonly list streams
     cdef public bint torch_orders  # torch's allocator keeps it from reuse under recorded streams
-    cdef public object host_stream  # of a host block that was made for one
-    cdef public object last_stream  # the last that took it as a workspace, if not its own
+    # On the host, the stream that it was made for. On a device, the last that took it as a
+    # workspace. They share a field, since each costs every allocation a few nanoseconds.
+    cdef public object last_stream
     cdef int64_t last_stream_id  # torch's number for that, or for its own
     cdef list queued  # of QueuedCopy
     # On a device with no addresses the block is a storage of torch's own, which holds the lease.
@@ -102,7 +103,7 @@ cdef class Lease:
     # Its Extents, borrowed: the only one, or else a map of them.
     cdef void* only_extent
     cdef void* extents
-    cdef set retired_extents
+    cdef void* retired_extents  # a set of those that get no more tensors
     cdef list callbacks
     cdef readonly bint exported, asleep
     cdef bint indexed, borrowed
@@ -141,8 +142,12 @@ cdef class Handle:
     cdef Lease lease  # until it has `exports`, which then holds the lease
     cdef Exports exports
     cdef u64 offset, size
+    @cython.final
     cdef Lease held(self)
+
+    @cython.final
     cdef Lease live(self)
+
     cdef Exports shared(self)
     cdef object make_tensor(self, dtype, tuple dims, u64 offset, u64 nbytes, bint is_workspace)
 

@@ -26,7 +26,6 @@ class Lease:
     source: Source
     owner: Any
     torch_orders: bool
-    host_stream: Stream | None
     last_stream: Stream | None
     stream: Stream | None
     streams: list[Stream] | None

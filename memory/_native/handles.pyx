@@ -16,6 +16,7 @@ from cython.operator cimport dereference, predecrement, preincrement
 from libc.stdint cimport int32_t, uint8_t, uint16_t
 from libc.string cimport memmove, strchr
 from libcpp.map cimport map as ordered_map
+from libcpp.set cimport set as ordered_set
 from libcpp.string cimport string
 from libcpp.vector cimport vector
 
@@ -68,16 +69,19 @@ cdef class Handle:
     def __init__(self, *args, **kwargs):
         raise InvalidTypeError(f"{type(self).__name__} comes from memory.alloc(), not from a call")
 
+    @cython.final
     cdef Lease held(self):
         cdef Lease lease = self.lease if self.exports is None else self.exports.lease
         if lease is None:
             raise FreedError(f"this {type(self).__name__} of {self.size} bytes has been freed")
         return lease
 
+    @cython.final
     cdef Lease live(self):
         """The lease, if its bytes may be used."""
         cdef Lease lease = self.held()
-        lease.check_awake()
+        if lease.asleep:
+            lease.check_awake()
         return lease
 
     cdef Exports shared(self):
@@ -103,7 +107,8 @@ cdef class Handle:
         if not nbytes:
             return empty_tensor(lease, dtype, dims)
         prepare_export(lease)
-        if self.live() is not lease:  # other threads may have run
+        if lease.asleep or (self.lease is not lease and self.held() is not lease):
+            # Other threads have run.
             return self.make_tensor(dtype, dims, offset, nbytes, is_workspace)
         return export(lease, dtype, dims, offset, nbytes)
 

@@ -67,8 +67,8 @@ cdef class Lease:
             exported.erase(self.address)
         if self.exported:
             device_leases_with_cpu_tensors -= self.source.is_device_on_cpu()
-        if self.extents != NULL:
-            delete_extent_map(self)
+        if self.extents != NULL or self.retired_extents != NULL:
+            delete_extent_lists(self)
         if self.block != NULL and not exiting():
             self.source.take_back(self)
         if self.callbacks is not None and not exiting():

@@ -48,8 +48,8 @@ cdef inline int wait_on_host(Lease lease, u64 start, u64 nbytes, bint writes) ex
     """Before the CPU touches a host block: for the stream that it was made for, and our copies."""
     if lease is None or lease.source.stream_ordered:
         return 0
-    if lease.host_stream is not None and lease.host_stream.can_wait():
-        lease.host_stream.record_event().synchronize()
+    if lease.last_stream is not None and lease.last_stream.can_wait():
+        lease.last_stream.record_event().synchronize()
     if lease.queued is not None:
         wait_for_copies(lease, start, nbytes, writes)
     return 0

@@ -266,7 +266,7 @@ cdef class Pool(Source):
         if old.exported and self.waits_after_export:
             return False
         grown.lease.stream, grown.lease.streams = old.stream, old.streams
-        grown.lease.host_stream, grown.lease.last_stream = old.host_stream, old.last_stream
+        grown.lease.last_stream = old.last_stream
         grown.lease.last_stream_id = old.last_stream_id
         if self.lease_out(grown, core.resize(<core.Block*>old.block, nbytes), nbytes) is None:
             return False

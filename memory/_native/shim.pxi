@@ -52,7 +52,18 @@ cdef object shim_failure():
     return BackendError((<bytes>loaded_shim.failure()).decode("utf-8", "replace"))
 
 
-cdef int scalar_type(dtype) except -1:
+cdef object last_scalar_dtype = ...
+cdef int last_scalar_type
+
+
+cdef inline int scalar_type(dtype) except -1:
+    global last_scalar_dtype, last_scalar_type
+    if dtype is not last_scalar_dtype:
+        last_scalar_type, last_scalar_dtype = find_scalar_type(dtype), dtype
+    return last_scalar_type
+
+
+cdef int find_scalar_type(dtype) except -1:
     found = scalar_types.get(dtype)
     if found is None:
         with _torch_private.without_modes():

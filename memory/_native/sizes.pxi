@@ -34,9 +34,18 @@ cdef char* non_null(u64 address) noexcept:
 
 
 cdef dict itemsizes = {None: 1}
+cdef object last_dtype = None  # mostly the next one too, which spares a look-up
+cdef u64 last_itemsize = 1
 
 
-cdef u64 itemsize_of(dtype) except 0:
+cdef inline u64 itemsize_of(dtype) except 0:
+    global last_dtype, last_itemsize
+    if dtype is not last_dtype:
+        last_itemsize, last_dtype = find_itemsize(dtype), dtype
+    return last_itemsize
+
+
+cdef u64 find_itemsize(dtype) except 0:
     try:
         return itemsizes[dtype]
     except (KeyError, TypeError):

@@ -28,8 +28,7 @@ cdef int set_tensors_asleep(Lease lease, bint asleep) except -1:
     cdef bytes message = asleep_message(lease).encode() if asleep else None
     regroup_lock.acquire()
     try:
-        extents = [<object><PyObject*><u64>each for each in list(lease.retired_extents or ())]
-        for extent in extents + extents_in(lease, 0, lease.nbytes):
+        for extent in retired_extents(lease) + extents_in(lease, 0, lease.nbytes):
             if not extent.lock():
                 continue
             locked.append(extent)

@@ -63,7 +63,7 @@ def make_for_stream(lease: Lease, stream: Stream) -> None:
     """A host block has no stream of its own, but can be meant for one."""
     if queues_work(stream):
         lease.use_on(stream)
-        lease.host_stream = stream
+        lease.last_stream = stream
 
 
 def record_current_stream(lease: Lease) -> None:

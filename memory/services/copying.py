@@ -38,7 +38,7 @@ class Copies:
         """A block's own stream may still have work on it, also from its previous holder. So may a
         stream on which we have queued a copy."""
         leases = [end.lease for end in (dst, src) if end.lease is not None]
-        for own in {lease.stream or lease.host_stream for lease in leases}:
+        for own in {lease.stream or lease.last_stream for lease in leases}:
             if own is not None:
                 order_behind(lead, own, None, blocks=not is_queued)
         for end in (dst, src):

@@ -12,9 +12,10 @@
 
 namespace dm {
 
-// Each power of two has a token bucket, which allows 256 at once and 500 a second.
+// Each power of two has a token bucket, which allows 256 at once and 500 a second. Once empty, it
+// stays so until that size has had a pause, so a hot loop makes no system call at all.
 inline bool is_worth_scrubbing(u64 nbytes) {
-  constexpr u64 ALWAYS = 4 * MiB, INTERVAL_NS = 2'000'000, BURST = 256;
+  constexpr u64 ALWAYS = 4 * MiB, INTERVAL_NS = 2'000'000, PAUSE_NS = 5'000'000, BURST = 256;
   static std::atomic<u64> empty_until[64];
   if (nbytes < 4 * KiB || nbytes >= ALWAYS) return nbytes >= ALWAYS;
   timespec time;
@@ -22,9 +23,10 @@ inline bool is_worth_scrubbing(u64 nbytes) {
   u64 now = time.tv_sec * u64{1'000'000'000} + time.tv_nsec + BURST * INTERVAL_NS;
   std::atomic<u64>& until = empty_until[63 - __builtin_clzll(nbytes)];
   u64 seen = until.load(std::memory_order_relaxed);
-  if (seen > now) return false;
-  until.store(std::max(seen, now - BURST * INTERVAL_NS) + INTERVAL_NS, std::memory_order_relaxed);
-  return true;
+  bool has_token = seen <= now;
+  u64 next = has_token ? std::max(seen, now - BURST * INTERVAL_NS) + INTERVAL_NS : now + PAUSE_NS;
+  if (next != seen) until.store(next, std::memory_order_relaxed);
+  return has_token;
 }
 
 // For whole pages that `nbytes` have been freed from.
