@@ -221,6 +221,40 @@ def test_a_workspace_saves_nothing_of_its_longer_predecessor(cpu, through):
     assert stored(through(x)) == [1] * 3
 
 
+LAST_USES = {
+    "nothing": lambda x: None,
+    "array": lambda x: x.numpy().sum(),
+    "growth": lambda x: x.resize_(MiB).shape,
+    "sharing": lambda x: x.share_memory_().shape,
+    "storage": lambda x: setattr(x.untyped_storage(), "mark", 1),
+}
+
+
+@pytest.mark.parametrize("use", LAST_USES)
+@pytest.mark.parametrize("end", ["free", "drop", "growth"])
+def test_a_workspaces_next_tensor_has_no_trace_of_the_last(cpu, use, end):
+    with memory.install():
+        buffer = memory.Buffer(cpu, 4096)
+        LAST_USES[use](buffer.alloc(1000))
+        assert allocated() == 4096
+        storage = (x := buffer.alloc(10)).untyped_storage()
+        assert (storage.data_ptr(), storage.nbytes(), storage.resizable()) == (buffer.ptr, 10, True)
+        assert not hasattr(storage, "mark")
+        del x, storage
+        buffer.alloc(100)
+        assert buffer.tensor(torch.uint8, 8, 16).untyped_storage().nbytes() == 8
+        buffer.alloc(100)
+        if end == "growth":
+            memory.set_limit(cpu, 8192)  # which has no room for both sizes
+            buffer.resize(8192)
+            buffer.alloc(100)
+        if end == "free":
+            buffer.free()
+        else:
+            del buffer
+        assert allocated() == 0
+
+
 def test_dtypes_of_any_alignment_share_a_storage(block):
     odd = block.tensor(torch.uint8, 9, offset=7)
     wide = block.tensor(torch.float64, 2, offset=8).fill_(0)

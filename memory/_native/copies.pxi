@@ -21,7 +21,7 @@ cdef int direction_of(Operand dst, Operand src) noexcept:
     return WITHIN_DEVICE if apart and dst.cuda_index == src.cuda_index >= 0 else 0
 
 
-cdef bint must_wait(Operand end, bint writes, stream, current) except -1:
+cdef inline bint must_wait(Operand end, bint writes, stream, current) except -1:
     """For another stream than these two: the block's own, or one with a copy on these bytes."""
     if end.lease is None:
         return False

@@ -31,8 +31,10 @@ cdef class Extent:
     # In the ring of those whose storages do not say when they move.
     cdef PyObject* previous
     cdef PyObject* next
+    cdef void** keeper  # the field of the Buffer that keeps it locked: see kept_storage.pxi
 
     def __dealloc__(self):
+        stop_keeping(<void*>self)
         if self.lease is not None:
             unlist(self)
             if self.lease.retired_extents != NULL:
@@ -73,6 +75,7 @@ cdef class Extent:
 
     cdef int let_go(self) except -1:
         """For a storage that has moved, and may not have said so."""
+        stop_keeping(<void*>self)
         if self.next != NULL:
             stop_watching(self)
             loaded_shim.release_holder(&self.aliases)
@@ -246,6 +249,10 @@ cdef inline object export(Lease lease, dtype, tuple dims, u64 offset, u64 nbytes
     """A tensor of 1 byte or more. It goes through the shim if that has been loaded."""
     cdef Extent extent
     cdef list found
+    if lease.only_extent != NULL and (<Extent>lease.only_extent).keeper != NULL:
+        tensor = tensor_of_kept(<Extent>lease.only_extent, dtype, dims, offset, offset + nbytes)
+        if tensor is not None:
+            return tensor
     if not has_extents(lease):
         lease.plain = loaded_shim == NULL or lease.source.device.type == NO_DEVICE
     if not (lease.plain or regrouping):
@@ -297,6 +304,7 @@ cdef object join(Extent extent, dtype, tuple dims, u64 start, u64 end):
 cdef object storage_at(Lease lease, u64 offset, u64 nbytes):
     """For tensors whose offsets count from its start, so it is no other extent's storage."""
     import_torch()
+    stop_keeping(lease.only_extent)
     for extent in extents_in(lease, offset, offset + nbytes):
         if (<Extent>extent).origin != offset:
             return resizable_bytes(lease, offset, nbytes).untyped_storage()

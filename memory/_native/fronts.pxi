@@ -3,6 +3,9 @@
 
 @cython.no_gc_clear
 cdef class BufferBase(Allocation):
+    def __dealloc__(self):
+        stop_keeping(self.kept)
+
     def alloc(self, shape, dtype=None):
         """A tensor, of bytes by default, at the Buffer's start.
 
@@ -14,6 +17,7 @@ cdef class BufferBase(Allocation):
             self._grow_for_tensor(nbytes, dims, dtype)
             span_of(self.live().nbytes, 0, nbytes, "this Buffer")
         tensor = self.make_tensor(dtype, dims, 0, nbytes, True)
+        keep_storage(self, self.held())
         self.size = nbytes
         return tensor
 

@@ -34,6 +34,7 @@ cdef extern from "core/tensor_api.hpp" nogil:
         void* (*tensor_in)(Aliases*, const Layout*) noexcept
         bint (*lock)(Aliases*, const void*) noexcept
         void (*unlock)(Aliases*) noexcept
+        bint (*is_idle)(Aliases*, const void* data, const void* holder) noexcept
         void (*forget)(Aliases*) noexcept
         void (*set_nbytes)(Aliases*, size_t) noexcept
         bint (*is_resizable)(Aliases*) noexcept
@@ -153,6 +154,7 @@ cdef class Handle:
 
 
 cdef class Allocation(Handle):
+    cdef void* kept  # the Extent whose storage a Buffer keeps for its next tensor, borrowed
     cpdef _take_over(self, Allocation other)
     cpdef bint _is_only_holder(self) except -1
 

@@ -55,6 +55,7 @@ include "shim.pxi"
 include "sizes.pxi"
 include "ordering.pxi"
 include "extents.pxi"
+include "kept_storage.pxi"
 include "plain_extents.pxi"
 include "finding.pxi"
 include "groups.pxi"
@@ -231,6 +232,7 @@ cdef class Allocation(Handle):
         cdef Lease _last = self.lease if self.exports is None else self.exports.lease
         if _last is not None and _last.source.before_free is not None:
             call_quietly(_last.source.before_free, (self,))
+        stop_keeping(self.kept)
         # Whatever the death of these two runs sees this handle already freed.
         cdef Exports _exported = self.exports
         self.lease = None
@@ -263,6 +265,8 @@ cdef class Allocation(Handle):
         cdef Lease _last = self.lease
         cdef Exports _exported = self.exports
         other.held()
+        stop_keeping(self.kept)
+        stop_keeping(other.kept)
         self.lease, self.exports, self.size = other.lease, other.exports, other.size
         other.lease = other.exports = None
 
@@ -280,6 +284,7 @@ cdef class Allocation(Handle):
 
     cpdef bint _is_only_holder(self) except -1:
         """Whether no view, tensor, array or queued copy holds the block beside this handle."""
+        stop_keeping(self.kept)
         cdef Lease lease = self.held()
         cdef bint in_storage = lease.weak_storage is not None
         if self.exports is not None and references(<PyObject*>self.exports) > 1:

@@ -9,7 +9,7 @@ cdef class QueuedCopy:
     all, and an event behind the last."""
 
 
-cdef int note_queued(Lease lease, u64 start, u64 nbytes, stream, event, bint writes) except -1:
+cdef inline int note_queued(Lease lease, u64 start, u64 nbytes, stream, event, bint writes) except -1:
     cdef QueuedCopy queued
     if lease.queued is None:
         lease.queued = []
@@ -25,22 +25,28 @@ cdef int note_queued(Lease lease, u64 start, u64 nbytes, stream, event, bint wri
     return 0
 
 
-cdef list copies_ahead(Lease lease, u64 start, u64 nbytes, bint writes, stream):
+cdef inline list copies_ahead(Lease lease, u64 start, u64 nbytes, bint writes, stream):
     """The unfinished ones on other streams that a read or a write must follow, or None."""
     cdef QueuedCopy queued
-    cdef list found = None, unfinished = []
+    cdef list found = None
     for queued in lease.queued:
         if queued.stream is not stream and (writes or queued.writes):
             if queued.start < start + nbytes and start < queued.end:
                 found = (found or []) + [queued]
-    for queued in found or ():
+    return None if found is None else unfinished_among(lease, found)
+
+
+cdef list unfinished_among(Lease lease, list found):
+    cdef QueuedCopy queued
+    cdef list unfinished = []
+    for queued in found:
         event = queued.event
         if queued.stream.backend._lost_in_fork:
             continue
         if not (queued.stream.can_wait() and event.query()):
             unfinished.append(queued)
         elif queued.event is event:
-            lease.queued = [each for each in lease.queued if each is not queued] or None
+            lease.queued = [each for each in lease.queued or () if each is not queued] or None
     return unfinished or None
 
 

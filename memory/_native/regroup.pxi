@@ -178,6 +178,7 @@ cdef object regroup(Lease lease, list extents, Piece wanted, void* dying):
     regrouping += 1
     try:
         for extent in extents:
+            stop_keeping(<void*>extent)
             if extent.lock():
                 locked.append(extent)
             else:

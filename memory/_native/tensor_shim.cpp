@@ -175,6 +175,15 @@ size_t storage_users(dm_aliases* aliases, void** python_object) {
   return c10::raw::intrusive_ptr::use_count(storage_of(aliases));
 }
 
+bool is_idle(dm_aliases* aliases, const void* data, const void* holder) {
+  void* python_object;
+  if (storage_users(aliases, &python_object) > 1 || python_object) return false;
+  c10::StorageImpl& storage = *storage_of(aliases);
+  const c10::DataPtr& now = storage._mutable_data_ptr_no_checks();
+  bool is_ours = now.get() == data && (!now.get_context() || now.get_context() == holder);
+  return is_ours && storage.resizable();
+}
+
 // A template, since older releases lack the second call. The first keeps the data, despite its
 // name.
 template <typename Storage>
@@ -257,6 +266,7 @@ dm_tensor_api api = {
     .is_resizable = [](dm_aliases* aliases) { return storage_of(aliases)->resizable(); },
     .fix_size = [](dm_aliases* aliases) { storage_of(aliases)->set_resizable(false); },
     .storage_users = storage_users,
+    .is_idle = is_idle,
     .set_asleep =
         [](dm_aliases* aliases, const char* message, void* allocator) {
           return set_asleep(*storage_of(aliases), message, allocator);

@@ -61,6 +61,8 @@ struct dm_tensor_api {
   void (*fix_size)(dm_aliases*);
   // Its Python object, if it has one, and the lock are among them.
   size_t (*storage_users)(dm_aliases*, void** python_object);
+  // Whether it has no user beside the lock, and is still as `tensor_at` made it.
+  bool (*is_idle)(dm_aliases*, const void* data, const void* holder);
   // With a message, each use of its data raises that. False if this torch cannot undo it.
   bool (*set_asleep)(dm_aliases*, const char* message, void* allocator);
   // Puts a c10::TensorImpl on `to`. It takes that version counter too, if it had that of `from`.
