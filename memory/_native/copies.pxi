@@ -38,7 +38,9 @@ cdef class DeviceCopies:
     cdef object general
     cdef Poller poller
     cdef dict current_streams  # by device index
+    cdef CurrentStream last_current  # the one of them that was used last
     cdef object last_given, last_stream  # a caller's stream, and ours for it
+    cdef RawStream last_raw
 
     def __init__(self, general, Poller poller not None):
         self.general, self.poller, self.current_streams = general, poller, {}
@@ -47,10 +49,7 @@ cdef class DeviceCopies:
         cdef int direction = direction_of(dst, src)
         if not direction or shim() == NULL:
             return self.general.route(dst, src, stream)
-        index = max(dst.cuda_index, src.cuda_index)
-        cdef CurrentStream current = self.current_streams.get(index)
-        if current is None:
-            current = self.current_streams[index] = self.general.cuda_current_stream(index)
+        cdef CurrentStream current = self.current_on(max(dst.cuda_index, src.cuda_index))
         ahead = current.get()
         cdef RawStream raw_ahead = current.last_raw, raw = None
         if raw_ahead is None or raw_ahead.is_capturing():
@@ -60,13 +59,15 @@ cdef class DeviceCopies:
                 return self.general.route(dst, src, stream)
             raw_ahead.copy(dst.address, src.address, src.nbytes, direction)
             raw_ahead.synchronize()
+            dst.forget_finished_copies()
+            src.forget_finished_copies()
             if self.poller.waiting:
                 self.poller.poll()
             return None
 
         lead = self.own_stream(stream)
         if lead is not None:
-            raw = lead._raw
+            raw = self.last_raw if lead is self.last_stream else lead._raw
         if raw is None or raw.index != raw_ahead.index or raw.is_capturing():
             return self.general.route(dst, src, stream)
         if must_wait(dst, True, lead, ahead) or must_wait(src, False, lead, ahead):
@@ -82,6 +83,13 @@ cdef class DeviceCopies:
         self.keep_alive(src, lead, current.device, event)
         return event
 
+    cdef inline CurrentStream current_on(self, int index):
+        if self.last_current is None or self.last_current.device.index != index:
+            if index not in self.current_streams:
+                self.current_streams[index] = self.general.cuda_current_stream(index)
+            self.last_current = self.current_streams[index]
+        return self.last_current
+
     cdef object own_stream(self, given):
         """Ours, if it is a stream of torch's that cannot be destroyed."""
         if given is self.last_given:
@@ -89,7 +97,8 @@ cdef class DeviceCopies:
         ours = given if hasattr(given, "_raw") else self.general.own_stream(given)
         if getattr(ours, "_raw", None) is None or ours._external:
             return None
-        self.last_given, self.last_stream = given, ours
+        _before = self.last_given, self.last_stream  # no destructor may run between these three
+        self.last_given, self.last_stream, self.last_raw = given, ours, ours._raw
         return ours
 
     cdef int keep_alive(self, Operand end, stream, Device device, event) except -1:

@@ -143,6 +143,10 @@ cdef class Handle:
     cdef Lease lease  # until it has `exports`, which then holds the lease
     cdef Exports exports
     cdef u64 offset, size
+    # The Extent whose storage a Buffer keeps for its next tensor, borrowed. It is here because only
+    # classes of this size share the free list.
+    cdef void* kept
+
     @cython.final
     cdef Lease held(self)
 
@@ -154,7 +158,6 @@ cdef class Handle:
 
 
 cdef class Allocation(Handle):
-    cdef void* kept  # the Extent whose storage a Buffer keeps for its next tensor, borrowed
     cpdef _take_over(self, Allocation other)
     cpdef bint _is_only_holder(self) except -1
 
@@ -175,6 +178,7 @@ cdef class Operand:
     cdef int narrow(self, offset, nbytes, str name, str offset_name) except -1
     cpdef list copies_ahead(self, bint writes, stream)
     cpdef note_queued(self, stream, event, bint writes)
+    cdef int forget_finished_copies(self) except -1
     cdef bint record_with_torch(self, Device device, int64_t stream) except -1
 
 

@@ -2,7 +2,7 @@
 # a third to `Buffer.alloc`. Whatever counts the users of a storage or of a lease ends that first.
 
 
-cdef inline int keep_storage(Allocation buffer, Lease lease) except -1:
+cdef inline int keep_storage(Handle buffer, Lease lease) except -1:
     if buffer.kept != NULL or lease.only_extent == NULL or lease.plain:
         return 0
     cdef Extent extent = <Extent>lease.only_extent

@@ -127,7 +127,7 @@ cdef class Lease:
     cpdef use_on(self, stream):
         if self.streams is None:
             self.streams = [stream]
-        elif stream not in self.streams:
+        elif self.streams[-1] is not stream and stream not in self.streams:
             self.streams.append(stream)
 
     def __getbuffer__(self, Py_buffer* buffer, int flags):

@@ -1,5 +1,7 @@
 # The two ends of a copy: what they may be, their bounds, and the copy between host ends.
 
+cdef object ZERO = 0
+
 
 cdef tuple checked_range(tensor, str name):
     try:
@@ -98,6 +100,8 @@ cdef class Operand:
         return 0
 
     cdef int narrow(self, offset, nbytes, str name, str offset_name) except -1:
+        if offset is ZERO and nbytes is None:
+            return 0
         cdef u64 start = as_size(offset, offset_name)
         self.nbytes = span_of(self.nbytes, start, nbytes, name)
         self.address += start
@@ -113,6 +117,11 @@ cdef class Operand:
     cpdef note_queued(self, stream, event, bint writes):
         if self.lease is not None and self.nbytes:
             note_queued(self.lease, self.address, self.nbytes, stream, event, writes)
+
+    cdef int forget_finished_copies(self) except -1:
+        if self.lease is not None and self.lease.queued is not None:
+            unfinished_among(self.lease, list(self.lease.queued))
+        return 0
 
     cdef bint record_with_torch(self, Device device, int64_t stream) except -1:
         """torch's own record_stream, for device memory. False if the memory is not torch's."""
@@ -236,7 +245,8 @@ cdef class Copier:
     def copy(self, dst, src, nbytes=None, *, dst_offset=0, src_offset=0, stream=None):
         cdef Operand target = operand(dst, "dst", True), source = operand(src, "src")
         source.narrow(src_offset, nbytes, "src", "src_offset")
-        target.narrow(dst_offset, source.nbytes, "dst", "dst_offset")
+        length = None if dst_offset is ZERO and source.nbytes == target.nbytes else source.nbytes
+        target.narrow(dst_offset, length, "dst", "dst_offset")
         event = None
         if stream is None:
             wait_on_host(target.lease, target.address, target.nbytes, True)

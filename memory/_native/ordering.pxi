@@ -9,7 +9,9 @@ cdef class QueuedCopy:
     all, and an event behind the last."""
 
 
-cdef inline int note_queued(Lease lease, u64 start, u64 nbytes, stream, event, bint writes) except -1:
+cdef inline int note_queued(
+    Lease lease, u64 start, u64 nbytes, stream, event, bint writes
+) except -1:
     cdef QueuedCopy queued
     if lease.queued is None:
         lease.queued = []
