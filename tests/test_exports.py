@@ -232,7 +232,7 @@ LAST_USES = {
 
 @pytest.mark.parametrize("use", LAST_USES)
 @pytest.mark.parametrize("end", ["free", "drop", "growth"])
-def test_a_workspaces_next_tensor_has_no_trace_of_the_last(cpu, use, end):
+def test_a_workspaces_next_tensor_from_the_shim_has_no_trace_of_the_last(cpu, use, end):
     with memory.install():
         buffer = memory.Buffer(cpu, 4096)
         LAST_USES[use](buffer.alloc(1000))

@@ -15,7 +15,7 @@ namespace dm {
 // Each power of two has a token bucket, which allows 256 at once and 500 a second. Once empty, it
 // stays so until that size has had a pause, so a hot loop makes no system call at all.
 inline bool is_worth_scrubbing(u64 nbytes) {
-  constexpr u64 ALWAYS = 4 * MiB, INTERVAL_NS = 2'000'000, PAUSE_NS = 5'000'000, BURST = 256;
+  constexpr u64 ALWAYS = 4 * MiB, INTERVAL_NS = 2'000'000, PAUSE_NS = 50'000'000, BURST = 256;
   static std::atomic<u64> empty_until[64];
   if (nbytes < 4 * KiB || nbytes >= ALWAYS) return nbytes >= ALWAYS;
   timespec time;
