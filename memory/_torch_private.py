@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import inspect
 from collections.abc import Callable, Iterator
 from types import CodeType
@@ -112,6 +113,7 @@ class TensorCalls:
         # These two make no Python object for the storage, which would count as a user for good.
         self.storage_address = native._storage_address
         self.storage_uses = native._storage_Use_Count
+        self.replay_view = native.TensorBase._view_func_unsafe  # on another base
         self.version = native.TensorBase._version.__get__
         self.increment_version = native._increment_version  # of a tuple of tensors
         self.set_versions = native._autograd._unsafe_set_version_counter
@@ -227,6 +229,58 @@ def compiles_one_graph() -> bool:
 
     tracer = InstructionTranslator.current_tx()
     return bool(tracer.one_graph or tracer.error_on_graph_break)
+
+
+GRAPH_CACHE = "torch._functorch._aot_autograd.autograd_cache"
+
+
+def _graph_inputs() -> list[Any]:
+    """Of the graph that this thread is compiling. Each has the real value as `example`."""
+    from torch._dynamo.symbolic_convert import tls
+
+    tracer = getattr(tls, "current_tx", None)
+    return [] if tracer is None else list(tracer.output.graphargs)
+
+
+def extend_graph_cache_key(describe: Callable[[list[Any]], object]) -> None:
+    """Have what it says of a graph's inputs, if anything, count in the key of torch's cache."""
+    details = importlib.import_module(GRAPH_CACHE).AOTAutogradCacheDetails
+    original = details.__init__
+
+    @functools.wraps(original)
+    def init(self: Any, *args: Any, **options: Any) -> None:
+        original(self, *args, **options)
+        if description := describe(_graph_inputs()):
+            self._memory_inputs = description
+
+    details.__init__ = init
+
+
+def after_compiling_aliases(function: Callable[[list[Any]], None]) -> None:
+    """Have it called with a graph's inputs if that writes to some that overlap, cached or not."""
+    from torch._functorch._aot_autograd import runtime_wrappers
+
+    wrapper: Any = runtime_wrappers.AOTSyntheticBaseWrapper
+    original = wrapper.post_compile
+
+    @functools.wraps(original)
+    def post_compile(self: Any, *args: Any, **options: Any) -> object:
+        if self.needs_post_compile:
+            function(_graph_inputs())
+        return original(self, *args, **options)
+
+    wrapper.post_compile = post_compile
+
+
+def guard_result(graph_input: Any, *methods: str) -> None:
+    """The graph is compiled again if these, called on the input in a chain, give another value."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
+
+    source = graph_input.source
+    for method in methods:
+        source = CallFunctionNoArgsSource(AttrSource(source, method))
+    install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
 
 
 # These two leave the marks of torch.compile's own decorators, which would import it.

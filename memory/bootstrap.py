@@ -11,7 +11,7 @@ from typing import Any
 
 from memory._errors import BackendError
 from memory._native.devices import DeviceCopies
-from memory._native.handles import Allocation, Copier, set_shim_loader
+from memory._native.handles import Allocation, Copier, on_first_export, set_shim_loader
 from memory._native.pool import Router
 from memory.allocators.arenas import Arenas
 from memory.allocators.facade import Facade
@@ -48,7 +48,14 @@ def _load_tensor_shim() -> int:
     return int(table())
 
 
+def _guard_compiled_aliases() -> None:
+    from memory.integrations import compiled_aliases
+
+    compiled_aliases.enable()
+
+
 set_shim_loader(_load_tensor_shim)
+on_first_export(_guard_compiled_aliases)
 
 
 def _send_by_reference() -> None:

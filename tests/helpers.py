@@ -48,7 +48,10 @@ def read(handle):
 
 def python(*arguments, env=None, timeout=180, through=(), **options):
     """A child process, which finds the package wherever this one did."""
-    paths = os.pathsep.join([str(Path(memory.__file__).parent.parent), str(ROOT / "tests")])
+    found_in = Path(memory.__file__).parent.parent
+    paths = os.pathsep.join([str(found_in), str(ROOT / "tests")])
+    if Path.cwd() == ROOT:  # whose own copy would come first, and not be a sanitizer's
+        options.setdefault("cwd", found_in)
     return subprocess.run(
         [*through, sys.executable, *map(str, arguments)],
         env=os.environ | {"PYTHONPATH": paths} | (env or {}),

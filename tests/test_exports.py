@@ -9,7 +9,7 @@ import threading
 import numpy as np
 import pytest
 import torch
-from helpers import MiB, allocated, child, filled, pattern, read
+from helpers import MiB, allocated, filled, pattern, read
 
 import device_contexts
 import memory
@@ -37,6 +37,13 @@ def is_spoiled(backward):
         assert "modified by an inplace operation" in str(error)
         return True
     return False
+
+
+def compile_afresh(function, backend):
+    torch.compiler.reset()
+    # Inductor takes CXX for a file's name, and under a sanitizer it has flags too.
+    options = {"cpp.cxx": ("g++",)} if backend == "inductor" else None
+    return torch.compile(function, backend=backend, options=options)
 
 
 def stored(tensor):
@@ -107,8 +114,7 @@ def test_compiled_code_sees_a_write_through_an_alias(block, ranges, backend):
 
     plain = torch.arange(64.0)
     expected = step(*(plain[start:end] for start, end in ranges))
-    torch.compiler.reset()
-    got = torch.compile(step, backend=backend)(*(floats(block, *each) for each in ranges))
+    got = compile_afresh(step, backend)(*(floats(block, *each) for each in ranges))
     assert torch.equal(got, expected) and torch.equal(floats(block, 0, 64), plain)
 
 
@@ -305,84 +311,37 @@ def test_many_windows_leave_nothing_behind(cpu):
     assert allocated() == 0
 
 
-@pytest.fixture(params=["cpu", "sim:0"])
-def sleeper(request):
-    memory.init(sim_devices=1)
-    return memory.Buffer(request.param, 4096, max_nbytes=MiB)
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_compiled_code_follows_aliases_that_are_joined_and_split(block, backend):
+    def step(first, second):
+        first.add_(100)
+        return second * 2
+
+    plain, pair = torch.arange(64.0), (floats(block, 4, 8), floats(block, 6, 10))
+    for _ in ("compiled", "from torch's cache"):
+        compiled = compile_afresh(step, backend)
+        for wider in (None, (0, 16), (0, 32), None):
+            held = wider and floats(block, *wider)
+            assert torch.equal(compiled(*pair), step(plain[4:8], plain[6:10]))
+            assert read(block) == plain.numpy().tobytes()
+            del held
 
 
-USES = {
-    "read": lambda x: x.sum(),
-    "write": lambda x: x.zero_(),
-    "operand": lambda x: torch.ones_like(x) + x,
-    "out": lambda x: torch.ones(x.shape, out=x),
-    "list": lambda x: x.tolist(),
-    "array": lambda x: x.numpy(),
-    "print": repr,
-    "save": lambda x: torch.save(x, io.BytesIO()),
-    "deepcopy": copy.deepcopy,
-    "share": lambda x: x.share_memory_(),
-    "new view": lambda x: x[1:].T.clone(),
-    "compiled": lambda x: torch.compile(torch.sin, backend="aot_eager")(x),
-}
+def test_a_complex_view_of_a_view_refuses_a_join_and_keeps_its_gradient(block):
+    x = floats(block, 4, 12)
+    view = torch.view_as_complex(x[2:6].view(2, 2))
+    with pytest.raises(memory.StateError, match="complex view of a view"):
+        floats(block, 0, 16)
+    assert floats(block, 4, 16).untyped_storage() is x.untyped_storage()
+    x.mul_(weights := torch.ones(8, requires_grad=True))
+    view.real.sum().backward()
+    assert weights.grad.tolist() == [0, 0, 6, 0, 8, 0, 0, 0]
 
 
-@pytest.mark.parametrize("use", USES)
-def test_a_sleeping_tensor_raises_and_works_again_after_waking(sleeper, use):
-    whole = sleeper.tensor(torch.float32, (8, 8)).fill_(1)
-    tensors = whole, whole.T, whole[2:].detach(), sleeper.tensor(torch.float32, (2, 2), 1024)
-    sleeper.sleep(keep=False)
-    for tensor in tensors:
-        with pytest.raises(RuntimeError, match="asleep"):
-            USES[use](tensor)
-        assert memory.place_of(tensor) is sleeper.place
-    assert (whole.shape, whole.dtype, whole.numel()) == ((8, 8), torch.float32, 64)
-    sleeper.wake()
-    for tensor in tensors:
-        assert (type(tensor), tensor.fill_(2).sum()) == (torch.Tensor, 2 * tensor.numel())
-    assert whole.data_ptr() == sleeper.ptr
-
-
-def test_weights_cannot_be_loaded_into_a_sleeping_model_or_trained_through_it(sim):
-    buffer, layer = memory.Buffer(sim, max_nbytes=MiB), torch.nn.Linear(4, 4, bias=False)
-    layer.weight.data = buffer.alloc((4, 4), torch.float32).fill_(1)
-    x = torch.ones(4, 4, requires_grad=True)
-    loss = (x * buffer.tensor(torch.float32, 4)).sum()
-    buffer.sleep()
-    with pytest.raises(RuntimeError, match="asleep"):
-        layer.load_state_dict({"weight": torch.zeros(4, 4)})
-    with pytest.raises(RuntimeError, match=r"asleep|inplace"):
-        loss.backward(retain_graph=True)
-    buffer.wake()
-    loss.backward()
-    assert (type(layer.weight), layer(x).sum(), x.grad.sum()) == (torch.nn.Parameter, 64, 16)
-
-
-def test_a_resize_while_it_sleeps_leaves_the_tensor_as_it_was(sleeper):
-    x = sleeper.tensor(torch.float32, (2, 3))
-    sleeper.sleep(keep=False)
-    with pytest.raises(RuntimeError, match="asleep"):
-        x.resize_(5000)
-    assert x.shape == (2, 3)
-    sleeper.wake()
-    assert x.fill_(1).resize_(5000)[:6].sum() == 6
-
-
-@pytest.mark.parametrize("place", ["cpu", "sim:0"])
-@pytest.mark.parametrize("use", ["array[0]", "array[-1] = 1"])
-def test_an_array_on_a_sleeping_buffer_faults(place, use):
-    code = f"""
-        import os, resource, numpy, memory
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        memory.init(sim_devices=1)
-        buffer = memory.Buffer({place!r}, 5 << 20, max_nbytes=1 << 30)
-        array = numpy.frombuffer(buffer.view(), numpy.uint8)
-        for wakes in (False, True):
-            buffer.sleep(keep=False)
-            wakes and buffer.wake()
-            if not os.fork():
-                {use}
-                os._exit(0)
-            print(os.WIFSIGNALED(os.wait()[1]))
-    """
-    assert child(code, env={"PYTHONWARNINGS": "ignore"}).split() == ["True", "False"]
+def test_a_complex_view_of_a_whole_export_follows_a_join(block):
+    x = block.tensor(torch.float32, (2, 2), 16)
+    view, whole = torch.view_as_complex(x), floats(block, 0, 16)
+    x.mul_(weights := torch.ones(2, 2, requires_grad=True))
+    view.real.sum().backward()
+    assert weights.grad.tolist() == [[4, 0], [6, 0]]
+    assert view.untyped_storage() is whole.untyped_storage()

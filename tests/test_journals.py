@@ -8,9 +8,10 @@ import struct
 
 import journals as j
 import pytest
-from helpers import ROOT, MiB
+from helpers import MiB
 from journals import Journal, run, user
 
+from memory.interface import buffer
 from memory.tracing import reading
 
 
@@ -132,7 +133,7 @@ def test_damaged_notes_and_chunks_give_a_warning(capsys, path):
 def test_two_ids_with_one_name_are_one_place_and_our_frames_are_dropped(report):
     process = (journal := Journal()).process()
     process.note("place", id=50, name="cpu")
-    ours = (str(ROOT / "memory" / "interface" / "buffer.py"), 5, "grow")
+    ours = (buffer.__file__, 5, "grow")
     block = process.alloc(10, ours, user(7))
     process.alloc(5, ("<frozen runpy>", 88, "_run_code"), place=50)
     process.event(j.FREE, block[0], 10, place=50)

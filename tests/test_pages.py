@@ -149,3 +149,17 @@ def test_holes_stay_holes_where_every_page_is_to_be_huge(tmp_path, chosen_by):
         in_own_mounts(setup, program(code)) if chosen_by == "the system" else child(program(code))
     )
     assert printed.split() == ["{True}", "False"]
+
+
+@pytest.mark.parametrize("use", ["memory.install(torch=False)", "memory.alloc('shared', MiB)"])
+def test_tables_that_were_shut_down_leave_little_behind(use):
+    code = f"""
+        for cycle in range(450):
+            memory.init()
+            {use}
+            memory.shutdown()
+            if cycle == 49:
+                before = status("VmRSS")
+        print((status("VmRSS") - before) // 400)
+    """
+    assert int(child(program(code))) < 32 * KiB

@@ -122,7 +122,7 @@ def test_without_the_shim_the_error_says_what_to_do_and_all_else_works(env, advi
 def test_with_no_compiler_tensors_come_through_python_and_pass_the_same_tests(tmp_path):
     files = [
         ROOT / "tests" / f"test_{name}.py"
-        for name in ("handles", "exports", "buffer_growth", "copy", "max_nbytes")
+        for name in ("handles", "exports", "sleep", "buffer_growth", "copy", "max_nbytes")
     ]
     arguments = (
         "-q",

@@ -22,11 +22,13 @@ cdef int direction_of(Operand dst, Operand src) noexcept:
 
 
 cdef inline bint must_wait(Operand end, bint writes, stream, current) except -1:
-    """For another stream than these two: the block's own, or one with a copy on these bytes."""
+    """For another stream than these two: one of the block's, or one with a copy on these bytes."""
     if end.lease is None:
-        return False
-    own = end.lease.last_stream if end.lease.stream is None else end.lease.stream
+        return has_foreign_copies() and end.copies_ahead(writes, stream) is not None
+    own, last = end.lease.stream, end.lease.last_stream
     if own is not None and own is not stream and own is not current:
+        return True
+    if last is not None and last is not stream and last is not current:
         return True
     return end.lease.queued is not None and end.copies_ahead(writes, stream) is not None
 
@@ -111,5 +113,8 @@ cdef class DeviceCopies:
         if not (stream._torch_records and end.record_with_torch(device, stream._id)):
             if end.nbytes >= WORTH_A_POLL:
                 self.poller.poll()
+            end.hold_memory()
             self.general.keep_until(end, stream, event)
+        elif end.queued is not None:
+            self.general.remember(end.queued)
         return 0

@@ -174,6 +174,7 @@ cdef extern from "core/numpy_handler.hpp" namespace "dm" nogil:
         Ledger&, PageSource*, cbool caches, u64 label, u64 alignment, cbool debug
     ) except +
     void close_pool(Pool&)
+    cbool discard_bins(Pool&)
     cbool destroy_pool(Pool*)
 
     u64 user_address(Block*)

@@ -10,6 +10,7 @@ cdef class Piece:
     cdef object tensor
     cdef object dtype
     cdef tuple dims
+    cdef bint is_fixed  # its tensor must keep its storage offset
 
     def __lt__(self, Piece other):
         return self.start < other.start or (self.start == other.start and self.end > other.end)
@@ -20,6 +21,19 @@ cdef Piece new_piece(u64 start, u64 end, dtype, tuple dims):
     piece.start, piece.end, piece.itemsize = start, end, itemsize_of(dtype)
     piece.dtype, piece.dims = dtype, dims
     return piece
+
+
+cdef bint has_fixed_offset(view) except -1:
+    """Autograd makes a complex or conjugate view again from its base, by the calls that first made
+    it. Those of an earlier view have become one as_strided, which does not follow the base."""
+    base = private.base(view)
+    if base is None or (view.dtype is base.dtype and not (view.is_conj() or view.is_neg())):
+        return False
+    with _torch_private.without_modes(), torch_module.no_grad():
+        room = torch_module.empty(1 << 40, dtype=base.dtype, device="meta")
+        bases = [room.as_strided(base.shape, base.stride(), offset) for offset in (0, 16)]
+        first, second = [private.replay_view(view, each) for each in bases]
+        return first is not None and first.storage_offset() == second.storage_offset()
 
 
 cdef list pieces_of(Found found):
@@ -41,6 +55,8 @@ cdef list pieces_of(Found found):
             continue
         if piece.start % piece.itemsize:  # a view as a wider dtype, aligned in this storage alone
             found.storage_is_held = True
+        if has_fixed_offset(tensor):
+            found.storage_is_held = piece.is_fixed = True
         pieces.append(piece)
     if not found.is_complete():
         piece = new_piece(extent.start, extent.end, None, None)
@@ -64,6 +80,8 @@ cdef class Group:
         for piece in self.pieces:
             if (piece.start - origin) % piece.itemsize:
                 return False
+            if piece.is_fixed and origin != piece.source.extent.origin:
+                return False
         return origin <= self.start
 
     cdef int choose_extent(self, Lease lease, set taken) except -1:
@@ -81,8 +99,9 @@ cdef class Group:
                     return 0
         if not self.fits(origin):
             raise StateError(
-                f"bytes {self.start} to {self.end} of this block have a view whose dtype is not "
-                "aligned in the block; drop it before you export a tensor that overlaps it"
+                f"bytes {self.start} to {self.end} of this block have a view that cannot change "
+                "its storage: one whose dtype is not aligned in the block, or a complex view of a "
+                "view. Drop it first, or export the widest tensor first and keep it"
             )
         self.extent = new_extent(lease, origin, self.start, self.end)
         if self.counted is not None:

@@ -54,6 +54,8 @@ cdef extern from "core/tensor_api.hpp" nogil:
         bint (*record_allocation)(void*, Device, int64_t) noexcept
         bint (*record_storage)(void*, Device, int64_t) noexcept
         int64_t (*current_stream)(Device) noexcept
+        void* (*hold_memory)(void*) noexcept
+        void (*end_hold)(void*) noexcept
         int (*scalar_type_of)(void*) noexcept
         void* (*allocator_of)(void*) noexcept
         const char* (*failure)() noexcept
@@ -129,6 +131,7 @@ cdef class QueuedCopy:
     cdef readonly object stream, event
     cdef u64 start, end  # addresses
     cdef bint writes
+    cdef bint is_foreign  # it is among `foreign_copies`
 
 
 @cython.final
@@ -170,6 +173,9 @@ cdef class Operand:
     cdef readonly object tensor  # a tensor that holds the range, if there is one
     cdef readonly bint on_host
     cdef int cuda_index  # -1 unless it is known to be on a CUDA or ROCm device
+    # For memory that is not ours: its queued copy, which must be kept until that is done.
+    cdef readonly QueuedCopy queued
+    cdef object memory_hold
     cdef Py_buffer buffer
     cdef int of_handle(self, Handle handle) except -1
     cdef int of_tensor(self, tensor, str name, bint written) except -1
@@ -179,6 +185,8 @@ cdef class Operand:
     cpdef list copies_ahead(self, bint writes, stream)
     cpdef note_queued(self, stream, event, bint writes)
     cdef int forget_finished_copies(self) except -1
+    cdef int wait_on_host(self, bint writes) except -1
+    cdef int hold_memory(self) except -1
     cdef bint record_with_torch(self, Device device, int64_t stream) except -1
 
 
@@ -191,6 +199,7 @@ cpdef Allocation handle_at(u64 address)
 cdef u64 as_size(value, str name) except? 0
 cpdef str check_tag_name(name)
 cdef bint exiting() noexcept
+cdef bint has_foreign_copies() noexcept
 cdef void call_quietly(function, tuple args) noexcept
 cdef bint cpu_tensors_may_be_on_devices() noexcept
 cdef bint is_plain_tensor(value) noexcept

@@ -16,6 +16,7 @@ from cython.operator cimport dereference, predecrement, preincrement
 from libc.stdint cimport int32_t, uint8_t, uint16_t
 from libc.string cimport memmove, strchr
 from libcpp.map cimport map as ordered_map
+from libcpp.pair cimport pair
 from libcpp.set cimport set as ordered_set
 from libcpp.string cimport string
 from libcpp.vector cimport vector
@@ -54,6 +55,7 @@ include "tensors.pxi"
 include "shim.pxi"
 include "sizes.pxi"
 include "ordering.pxi"
+include "foreign.pxi"
 include "extents.pxi"
 include "kept_storage.pxi"
 include "plain_extents.pxi"
@@ -100,6 +102,8 @@ cdef class Handle:
         if lease.stream is not None:
             if is_workspace:
                 take_on_current_stream(lease)
+            if lease.queued is not None:
+                follow_copies(lease, lease.address + offset, nbytes)
         elif lease.queued is not None:
             wait_for_copies(lease, lease.address + offset, nbytes, True)
         if lease.weak_storage is not None:

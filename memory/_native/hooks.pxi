@@ -17,16 +17,25 @@ cdef extern from "Python.h" nogil:
 
 # The position of PyDataMem_DefaultHandler in NumPy's C API table, which only ever grows.
 cdef int DEFAULT_HANDLER = 306
-# A hooked block holds no Python reference, so its pool must outlive everything.
-cdef set hooked_pools = set()
+# The pools that outlive everything, until their bins have been discarded.
+cdef set kept_pools = set()
+
+
+cdef int keep_for_good(Pool pool) except -1:
+    """For one that a hooked block or the collector reaches, with no Python reference."""
+    if pool not in kept_pools:
+        for each in list(kept_pools):
+            if core.discard_bins((<Pool>each).c[0]):
+                kept_pools.discard(each)
+        kept_pools.add(pool)
+        Py_INCREF(pool)
+    return 0
 
 
 cdef core.Pool* for_hook(Pool pool) except? NULL:
     if pool is None:
         return NULL
-    if pool not in hooked_pools:
-        hooked_pools.add(pool)
-        Py_INCREF(pool)
+    keep_for_good(pool)
     return core.prepare_for_hooks(pool.c)
 
 

@@ -110,13 +110,27 @@ cdef class Operand:
 
     cpdef list copies_ahead(self, bint writes, stream):
         """The QueuedCopies of other streams that a copy from it, or into it, must follow."""
-        if self.lease is None or self.lease.queued is None:
+        if foreign_copies.empty() if self.lease is None else self.lease.queued is None:
             return None
         return copies_ahead(self.lease, self.address, self.nbytes, writes, stream)
 
     cpdef note_queued(self, stream, event, bint writes):
         if self.lease is not None and self.nbytes:
             note_queued(self.lease, self.address, self.nbytes, stream, event, writes)
+        elif self.address and self.nbytes:
+            self.queued = note_foreign(self.address, self.nbytes, stream, event, writes)
+
+    cdef int wait_on_host(self, bint writes) except -1:
+        if self.lease is not None:
+            wait_on_host(self.lease, self.address, self.nbytes, writes)
+        elif self.on_host and not foreign_copies.empty():
+            wait_for_copies(None, self.address, self.nbytes, writes)
+        return 0
+
+    cdef int hold_memory(self) except -1:
+        if self.lease is None and self.on_host and self.tensor is not None:
+            self.memory_hold = hold_memory(self.tensor)
+        return 0
 
     cdef int forget_finished_copies(self) except -1:
         if self.lease is not None and self.lease.queued is not None:
@@ -249,8 +263,8 @@ cdef class Copier:
         target.narrow(dst_offset, length, "dst", "dst_offset")
         event = None
         if stream is None:
-            wait_on_host(target.lease, target.address, target.nbytes, True)
-            wait_on_host(source.lease, source.address, source.nbytes, False)
+            target.wait_on_host(True)
+            source.wait_on_host(False)
         if stream is None and target.on_host and source.on_host:
             move_bytes_at_once(target.address, source.address, source.nbytes)
         else:

@@ -51,8 +51,7 @@ cdef class SharedPool(Source):
         self.pool, self.counting = pool, counting
         self.pages = <core.SharedPages*>(<SharedPages?>pool.pages).c
         self.pages.pool, counting.c.borrows = pool.c, True
-        # The collector holds no Python reference, so they must outlive everything.
-        Py_INCREF(pool)
+        keep_for_good(pool)
         Py_INCREF(counting)
 
     def set_idle_seconds(self, seconds):

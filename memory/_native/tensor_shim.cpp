@@ -11,6 +11,7 @@
 #include <cstring>
 
 #include "core/tensor_api.hpp"
+#include "memory_hold.hpp"
 
 namespace at {
 class TensorBase;  // which is one TensorPointer
@@ -290,6 +291,12 @@ dm_tensor_api api = {
         },
     .record_storage = record_storage,
     .current_stream = current_stream,
+    .hold_memory =
+        [](void* storage) {
+          return or_else<void*>(
+              nullptr, [&] { return new MemoryHold(static_cast<c10::StorageImpl*>(storage)); });
+        },
+    .end_hold = [](void* hold) { delete static_cast<MemoryHold*>(hold); },
     .scalar_type_of = [](void* tensor) { return int(as_tensor(tensor).dtype().toScalarType()); },
     .allocator_of = [](void* tensor) -> void* { return as_tensor(tensor).storage().allocator(); },
     .failure = [] { return failure.c_str(); },

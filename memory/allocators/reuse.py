@@ -45,6 +45,7 @@ class ReusePolicy:
             pending.hold(stream, block, self.place)
 
     take_on_current_stream = staticmethod(ordering.take_on_current_stream)
+    follow_copies = staticmethod(ordering.follow_copies)
 
     def keep_stream(self, stream: Stream) -> None:
         """Called when the last block that held the stream has been dropped."""

@@ -4,7 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from memory._native.handles import Lease, Operand, is_torch_tensor
+from memory._native.handles import (
+    Lease,
+    Operand,
+    QueuedCopy,
+    can_block_on,
+    hold_memory,
+    is_torch_tensor,
+)
 from memory.backends import pending
 from memory.backends.torch_tensors import torch_bytes
 from memory.interface.place import CPU, Place
@@ -15,14 +22,14 @@ def order_behind(lead: Stream, other: Stream, event: Event | None, blocks: bool)
     """Has `lead` wait for an event of another stream, by default for all its work so far.
 
     `blocks` says that the caller is going to wait for `lead`. It is then not left waiting for a
-    stream that is paused, or waits for the caller. A graph waits only for work of its own.
+    stream that stays paused, or waits for the caller. A graph waits only for work of its own.
     """
     if other is lead or other.backend._lost_in_fork or not queues_work(other):
         return
     if lead.backend is other.backend and not blocks:
         is_possible = getattr(lead, "_can_queue_wait", lambda *_: True)(other, event)
     else:
-        is_possible = other.can_wait()
+        is_possible = can_block_on(other, event)
     if is_possible:
         lead.wait_event(event or other.record_event())
 
@@ -49,12 +56,24 @@ def record_on(stream: Stream, lease: Lease | None, memory: Any) -> None:
             return flat.record_stream(stream.native)
     # Nothing tells us when it is freed, so cover the work queued so far.
     pending.hold(stream, (memory, storage, lease, lease and lease.keeper()), place)
+    if storage is not None and memory.is_cpu:
+        _keep_from_moving(stream, memory)
+
+
+def _keep_from_moving(stream: Stream, tensor: Any) -> None:
+    """A storage frees its memory when it is resized or shared, whoever holds the storage."""
+    if (held := hold_memory(tensor)) is not None:
+        pending.hold(stream, held, CPU)
+    elif stream.can_wait():
+        stream.record_event().synchronize()
 
 
 def keep_for_copy(stream: Stream, end: Operand) -> None:
     """Keep one end of a copy that has been queued."""
     if is_external(stream):  # which may be gone by the time of the free
         pending.hold(stream, end, CPU if end.lease is None else end.lease.source.place)
+        if end.lease is None and end.on_host and end.tensor is not None:
+            _keep_from_moving(stream, end.tensor)
     else:
         record_on(stream, end.lease, end if end.tensor is None else end.tensor)
 
@@ -92,3 +111,12 @@ def take_on_current_stream(lease: Lease) -> bool:
     record_current_stream(lease)
     lease.last_stream = current
     return True
+
+
+def follow_copies(lease: Lease, copies: list[QueuedCopy]) -> None:
+    """Has the current stream of a block's device wait for these."""
+    backend = lease.source.backend
+    if not backend._lost_in_fork:
+        current = backend.current_stream(lease.source.place.index or 0)
+        for each in copies:
+            order_behind(current, each.stream, each.event, blocks=False)

@@ -46,7 +46,7 @@ def hold(stream: Stream, held: object, place: Place | None = None) -> None:
         _enqueue(stream, entry)
 
 
-def hold_behind(stream: Stream, event: Event, held: object, place: Place) -> None:
+def hold_behind(stream: Stream, event: Event, held: object, place: Place | None) -> None:
     """Like `hold`, with an event that has just been recorded."""
     _enqueue(stream, _Entry(held, place, event))
 

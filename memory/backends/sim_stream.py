@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +21,7 @@ from memory.interface.streams import Event, Stream, check_event
 
 _LINGER_SECONDS = 0.05  # how long an idle worker waits for more
 _POLL_SECONDS = 0.02  # the longest that a wait puts off a signal handler
+_RESUME_SECONDS = 2  # how long our own waits give another thread to resume a paused stream
 _all: LiveObjects[SimStream] = LiveObjects()
 
 
@@ -107,6 +109,18 @@ class SimStream(Stream):
 
     def can_wait(self) -> bool:
         return not self._stalls_before(self._queued)
+
+    def _resumes_soon(self, event: SimEvent | None) -> bool:
+        """With no other thread that could resume it, there is nothing to wait for."""
+        position = self._queued if event is None else event.position
+        deadline = time.monotonic() + _RESUME_SECONDS
+        while self._stalls_before(position):
+            workers = {stream._worker for stream in _all}
+            others = set(threading.enumerate()) - workers - {threading.current_thread()}
+            if threading.current_thread() in workers or not others or time.monotonic() > deadline:
+                return not self._stalls_before(position)
+            time.sleep(0.001)
+        return True
 
     def _can_queue_wait(self, other: Stream, event: Event | None) -> bool:
         """Work of its own waits at once, and not in the queue."""

@@ -174,6 +174,7 @@ class TorchBackend(Backend):
         to_host = options.get("dl_device") not in (None, tensor.__dlpack_device__())
         is_copied = bool(options.get("copy") or to_host)
         if own is not None and (is_copied or options.get("stream") != -1):
+            order_behind(own, lease.last_stream or own, None, blocks=False)
             for each in copies:
                 order_behind(own, each.stream, each.event, blocks=False)
         ordered = self._order_dlpack_consumer(own, options)

@@ -31,7 +31,7 @@ _AHEAD = "or run `device-memory build-shim` when the image is built"
 class Shim:
     name: str
     purpose: str  # what needs it
-    header: str
+    headers: tuple[str, ...]  # of ours
     flags: Callable[[], list[str]] = list
 
     @property
@@ -39,16 +39,21 @@ class Shim:
         return _NATIVE / f"{self.name}_shim.cpp"
 
 
-ALLOCATOR = Shim("torch", "install(torch=True)", "hook_api.hpp")
-TENSORS = Shim("tensor", "the native tensor path", "tensor_api.hpp", lambda: ["-ltorch_python"])
-TRACKER = Shim("tracker", "install(devices=True)", "hook_api.hpp", tracker_flags)
+ALLOCATOR = Shim("torch", "install(torch=True)", ("core/hook_api.hpp",))
+TENSORS = Shim(
+    "tensor",
+    "the native tensor path",
+    ("core/tensor_api.hpp", "memory_hold.hpp"),
+    lambda: ["-ltorch_python"],
+)
+TRACKER = Shim("tracker", "install(devices=True)", ("core/hook_api.hpp",), tracker_flags)
 
 
 def library_path(shim: Shim = ALLOCATOR) -> Path:
     """Named for all that the binary depends on, so torch builds can share a cache."""
     build = (torch.__version__, torch.version.git_version, _torch_private.uses_cxx11_abi())
     digest = hashlib.sha256(repr((build, sys.platform, platform.machine())).encode())
-    for source in (shim.source, _NATIVE / "core" / shim.header):
+    for source in (shim.source, *(_NATIVE / each for each in shim.headers)):
         digest.update(source.read_bytes())
     home_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     folder = read_variable("cache_dir")[1] or Path(home_cache, "device-memory")

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Protocol
 
 from memory._errors import UnsupportedError
+from memory._native.handles import can_block_on
 
 if TYPE_CHECKING:
     from memory._native.devices import CurrentStream
@@ -139,10 +140,15 @@ class BackendHooks:
         self, tensor: Any, lease: Lease, copies: list[QueuedCopy], options: dict[str, Any]
     ) -> Any:
         """A capsule of a block's tensor. `copies` are those still queued on its bytes."""
+        streams = {lease.stream, lease.last_stream, *(each.stream for each in copies)}
         if options.get("copy"):  # which the CPU makes at once
-            for stream in {lease.stream, *(each.stream for each in copies)}:
-                if stream is not None and stream.can_wait():
+            for stream in streams:
+                if stream is not None and can_block_on(stream):
                     stream.record_event().synchronize()
+        elif lease.stream is not None and options.get("stream") != -1:
+            current = lease.source.backend.current_stream(lease.source.place.index or 0)
+            for stream in filter(None, streams):
+                current.wait_stream(stream)
         return tensor.__dlpack__(**self._order_dlpack_consumer(lease.stream, options))
 
     def _order_dlpack_consumer(self, own: Stream | None, options: dict[str, Any]) -> dict[str, Any]:

@@ -12,9 +12,10 @@ from memory._errors import (
     FreedError,
     InvalidTypeError,
     InvalidValueError,
+    StateError,
     UnsupportedError,
 )
-from memory._native.handles import Allocation, BufferBase, check_size
+from memory._native.handles import Allocation, BufferBase, can_block_on, check_size, operand
 from memory.interface import functions
 from memory.interface.sizes import format_size
 from memory.interface.threads import open_tags
@@ -169,8 +170,14 @@ class Buffer(BufferBase):
         if self._lease().stream is not None and self._lease().source.backend.capturing():
             raise UnsupportedError(f"{self!r} cannot be moved or copied during graph capture")
         for recorded in tuple(self._lease().streams or ()):  # a queued copy may still be writing it
-            if recorded.can_wait():
+            if can_block_on(recorded):
                 recorded.synchronize()
+        for copy in operand(self, "the Buffer").copies_ahead(False, None) or ():
+            if not can_block_on(copy.stream, copy.event):
+                raise StateError(
+                    f"{self!r} cannot be moved or copied while a copy into it is queued on "
+                    f"{copy.stream!r}, which cannot be waited for; is it paused?"
+                )
         if self._stream is not None:  # a copy of nothing gives an event for any kind of stream
             functions.copy(self, b"", stream=self._stream).synchronize()  # type: ignore[union-attr]
         functions.copy(target, self)

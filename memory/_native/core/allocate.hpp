@@ -164,6 +164,8 @@ inline void make_live_again(Block* b) {
     emit(action, *b->pool, user_address(b), b->use.charge);
 }
 
+inline int heap_count(const Pool& pool) { return pool.page_size ? 3 : 2; }
+
 inline Pool* open_pool(Ledger& ledger, PageSource* source, bool caches, u64 label, u64 alignment,
                        bool debug) {
   auto pool = std::make_unique<Pool>();
@@ -171,7 +173,7 @@ inline Pool* open_pool(Ledger& ledger, PageSource* source, bool caches, u64 labe
   pool->source = source;
   pool->page_size = source ? source->page_size : 0;
   pool->staggers = source && source->cpu_cached;
-  if (caches) pool->heaps.reset(new Heap[pool->page_size ? 3 : 2]);
+  if (caches) pool->heaps.reset(new Heap[heap_count(*pool)]);
   pool->label = label;
   pool->alignment = alignment;
   pool->guard = debug ? std::max(alignment, GUARD) : 0;
@@ -187,6 +189,17 @@ inline void close_pool(Pool& pool) {
   }
   flush_side_caches(pool);
   purge(pool, UNLIMITED);
+}
+
+// For a pool that can never be destroyed: gives back the pages of its bins, which are all zeros
+// once it is closed and empty. False if it is not. The one system call is under the lock, since a
+// thread that came too late for the pool may still put a block in it.
+inline bool discard_bins(Pool& pool) {
+  Lock lock;
+  if (!pool.closed || pool.mapped) return false;
+  if (Heap* heaps = pool.heaps.get())
+    discard_pages(Range{u64(heaps), u64(heaps + heap_count(pool))}.inner(SYSTEM_PAGE));
+  return true;
 }
 
 // False if it still has memory, and so must be leaked along with its ledger and its source.

@@ -85,6 +85,10 @@ struct dm_tensor_api {
   bool (*record_storage)(void* storage, dm_device, int64_t stream);
   int64_t (*current_stream)(dm_device);
 
+  // Keeps a storage's present memory until `end_hold`, even if the storage moves off it.
+  void* (*hold_memory)(void* storage);
+  void (*end_hold)(void* hold);
+
   // These read a sample, which is a c10::TensorImpl.
   int (*scalar_type_of)(void* tensor);
   void* (*allocator_of)(void* tensor);
