@@ -80,6 +80,7 @@ def test_a_queued_copy_keeps_memory_that_its_tensor_leaves(ctx, move, written):
 @pytest.mark.parametrize("make", ["empty", "buffer"])
 def test_a_copy_follows_the_stream_that_took_a_workspace(ctx, make):
     buffer = ctx.buffer()
+    ctx.empty(1)  # which may wait for a compiler
     with busy(ctx) as side:
         x = (ctx.empty if make == "empty" else buffer.alloc)(4096).zero_()
         side.launch(x.fill_, 1)
