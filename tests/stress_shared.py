@@ -31,14 +31,14 @@ def check(block, value):
         raise AssertionError(f"{block} of value {value} was overwritten")
 
 
-def step(rng, held, inbox, outboxes):
+def step(rng, held, inbox, outboxes, note_sent=len):
     choice = rng.random()
     if choice < 0.25 or not held:
         block = memory.alloc("shared", 8 * int(2 ** rng.uniform(0, 19)))
         words(block)[:] = value = rng.getrandbits(63) + 1
         held.append((block, value))
     elif choice < 0.45:
-        message = ForkingPickler.dumps(rng.choice(held))
+        note_sent(message := bytes(ForkingPickler.dumps(rng.choice(held))))
         try:
             rng.choice(outboxes).send(message, socket.MSG_DONTWAIT)
         except BlockingIOError:
@@ -102,12 +102,12 @@ def main():
         threading.Thread(target=work, args=(seed + 1, *given)).start()
         return work(seed, *given, forks=True)
 
-    held, deadline = [], time.monotonic() + arguments.seconds
+    held, sent, deadline = [], [], time.monotonic() + arguments.seconds
     pids = [start(position) for position in range(PROCESSES)]
     try:
         while time.monotonic() < deadline:
             for _ in range(rng.randrange(400)):
-                step(rng, held, inboxes[-1], outboxes)
+                step(rng, held, inboxes[-1], outboxes, sent.append)
             position = rng.randrange(PROCESSES)
             os.kill(pids[position], signal.SIGKILL)
             pids[position], kills = start(position), kills + 1
@@ -118,14 +118,17 @@ def main():
                 while message := inbox.recv(4096, socket.MSG_DONTWAIT):
                     with contextlib.suppress(memory.StateError):
                         check(*pickle.loads(message))
+        # A killed reader took some of our messages with it, and those hold their blocks.
+        for message in sent:
+            with contextlib.suppress(memory.StateError):
+                check(*pickle.loads(message))
         time.sleep(0.5)
         while held:
             check(*held.pop())
         operations = int(counts[0])
-        # A killed reader took some of our messages with it, and those hold their blocks.
-        assert eventually(lambda: memory.release("shared") == 0)
-        left = allocated("shared")
-        assert sum(shared_files()) < left * 1.1 + (8 << 20), (shared_files(), left)
+        assert eventually(lambda: allocated("shared") == counts.nbytes), allocated("shared")
+        memory.release("shared")
+        assert eventually(lambda: sum(shared_files()) < 1 << 20), shared_files()
     except BaseException:
         fail()
     print(f"{operations:,} operations and {kills} kills; every block was intact", flush=True)
