@@ -7,6 +7,7 @@ cdef enum:  # cudaMemcpyKind
 
 cdef enum:
     WORTH_A_POLL = 65536  # bytes. Smaller ends pile up until the next regular one.
+    FEWEST_SWEPT = 16
 
 
 cdef int direction_of(Operand dst, Operand src) noexcept:
@@ -33,6 +34,10 @@ cdef inline bint must_wait(Operand end, bint writes, stream, current) except -1:
     return end.lease.queued is not None and end.copies_ahead(writes, stream) is not None
 
 
+cdef bint is_unfinished(QueuedCopy copy) except -1:
+    return copy.is_foreign and not copy.event.query()
+
+
 @cython.final
 cdef class DeviceCopies:
     """Does what `general.route` would, for the copies that it can, and leaves the rest to that."""
@@ -43,9 +48,12 @@ cdef class DeviceCopies:
     cdef CurrentStream last_current  # the one of them that was used last
     cdef object last_given, last_stream  # a caller's stream, and ours for it
     cdef RawStream last_raw
+    cdef list remembered  # of QueuedCopy
+    cdef Py_ssize_t sweep_at
 
     def __init__(self, general, Poller poller not None):
         self.general, self.poller, self.current_streams = general, poller, {}
+        self.remembered, self.sweep_at = [], FEWEST_SWEPT
 
     def route(self, Operand dst not None, Operand src not None, stream):
         cdef int direction = direction_of(dst, src)
@@ -116,5 +124,14 @@ cdef class DeviceCopies:
             end.hold_memory()
             self.general.keep_until(end, stream, event)
         elif end.queued is not None:
-            self.general.remember(end.queued)
+            self.remember(end.queued)
+        return 0
+
+    cdef int remember(self, QueuedCopy copy) except -1:
+        """Keeps the note of a copy whose memory torch looks after, with no Python frame."""
+        if len(self.remembered) >= self.sweep_at:
+            old, self.remembered = self.remembered, []
+            self.remembered.extend([each for each in old if is_unfinished(each)])
+            self.sweep_at = max(FEWEST_SWEPT, 2 * len(self.remembered))
+        self.remembered.append(copy)
         return 0

@@ -3,7 +3,8 @@
 cimport cython
 
 from memory._native.handles cimport (
-    NO_DEVICE, NO_STREAM, Operand, TensorApi, has_foreign_copies, shim, shim_if_loaded,
+    NO_DEVICE, NO_STREAM, Operand, QueuedCopy, TensorApi, has_foreign_copies, shim,
+    shim_if_loaded,
 )
 
 from memory._errors import BackendError, UnsupportedError

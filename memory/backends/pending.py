@@ -43,15 +43,16 @@ def hold(stream: Stream, held: object, place: Place | None = None) -> None:
         if place not in (CPU, SHARED):  # which the parent's streams cannot reach here
             _inherited.append(entry)
     elif not _passed(stream, entry):
-        _enqueue(stream, entry)
+        hold_behind(stream, entry.event, held, place)
 
 
-def hold_behind(stream: Stream, event: Event, held: object, place: Place | None) -> None:
-    """Like `hold`, with an event that has just been recorded."""
-    _enqueue(stream, _Entry(held, place, event))
-
-
-def _enqueue(stream: Stream, entry: _Entry) -> None:
+def hold_behind(stream: Stream, event: Event | None, held: object, place: Place | None) -> None:
+    """Like `hold`, with an event that has just been recorded, if one could be."""
+    entry = _Entry(held, place, event)
+    if (queue := _queues.get(stream)) is not None:  # the usual case, which is spared the lock
+        queue.append(entry)
+        if _queues.get(stream) is queue:  # so whoever removes that queue will see the entry
+            return
     with _lock():
         _queues.setdefault(stream, deque()).append(entry)
 
@@ -163,5 +164,5 @@ def _advance(stream: Stream, queue: deque[_Entry]) -> None:
     with _lock():
         if not queue and _queues.get(stream) is queue:
             del _queues[stream]
-            if queue:  # a destructor slipped in
+            if queue:  # a destructor or another thread slipped in
                 _queues.setdefault(stream, deque()).extend(queue)

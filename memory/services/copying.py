@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from memory._errors import PlaceError, UnsupportedError
 from memory._native.devices import CurrentStream
-from memory._native.handles import Allocation, Operand, QueuedCopy, operand
+from memory._native.handles import Allocation, Operand, operand
 from memory.backends import pending
 from memory.backends.devices import Devices
 from memory.backends.ordering import keep_for_copy, order_behind
@@ -23,7 +23,7 @@ class Copies:
     def __init__(self, devices: Devices, allocate: Allocate) -> None:
         self._devices, self._allocate = devices, allocate
 
-    # The native DeviceCopies calls these five, and `route` for all that it cannot do.
+    # The native DeviceCopies calls these four, and `route` for all that it cannot do.
 
     def cuda_current_stream(self, index: int) -> CurrentStream | None:
         return self._devices.backend("cuda")._native_current_stream(index)
@@ -33,9 +33,6 @@ class Copies:
 
     def keep_until(self, end: Operand, stream: Stream, event: Event) -> None:
         pending.hold_behind(stream, event, end, CPU if end.on_host else stream.place)
-
-    def remember(self, copy: QueuedCopy) -> None:
-        pending.hold_behind(copy.stream, copy.event, copy, None)
 
     def wait_for_blocks(self, lead: Stream, dst: Operand, src: Operand, is_queued: bool) -> None:
         """A block's own stream may still have work on it, also from its previous holder. So may a
@@ -77,7 +74,7 @@ class Copies:
                     for end in (dst, src):
                         end.note_queued(lead, event, end is dst)
                         if end.queued is not None:
-                            self.remember(end.queued)
+                            pending.hold_behind(lead, event, end.queued, None)
                 return event
             lead.synchronize()
             finished = True
