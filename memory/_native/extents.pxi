@@ -305,6 +305,10 @@ cdef object storage_at(Lease lease, u64 offset, u64 nbytes):
     """For tensors whose offsets count from its start, so it is no other extent's storage."""
     import_torch()
     stop_keeping(lease.only_extent)
+    if loaded_shim == NULL:
+        storage = first_plain_storage(lease, offset, offset + nbytes)
+        if storage is not None:
+            return storage
     for extent in extents_in(lease, offset, offset + nbytes):
         if (<Extent>extent).origin != offset:
             return resizable_bytes(lease, offset, nbytes).untyped_storage()

@@ -121,15 +121,22 @@ cdef class PlainExtent(Extent):
                 start_watching(self)
             if self.anchor is None:
                 self.anchor = flat.new_empty(0)
+        self.take_storage(flat)
+        return self.tensor(dtype, dims, offset)
+
+    cdef object take_storage(self, flat):
         storage = flat.untyped_storage()
         self.weak_storage, self.address = weakref.ref(storage), storage.data_ptr()
         self.aliases.storage = <void*>storage_of(flat)
-        return self.tensor(dtype, dims, offset)
+        return storage
 
     cdef bint lock(self) except -1:
         storage = None if self.weak_storage is None else self.weak_storage()
         if storage is None or storage.data_ptr() != self.address:
             return False
+        if self.anchor is None:  # it was opened for its storage alone
+            with torch_module.inference_mode(False):
+                self.anchor = torch_module.empty(0, dtype=torch_module.uint8, device="cpu")
         self.storage = storage
         self.locks += 1
         return True
@@ -205,13 +212,29 @@ cdef class PlainExtent(Extent):
         return 0
 
     cdef int bump_version(self) except -1:
-        if self.anchor is not None:  # or else it is being opened
+        if self.anchor is not None:  # or else it has had no tensor of ours
             increment_version((self.anchor,))
         return 0
 
     cdef int share_version(self, Extent other) except -1:
         self.anchor = (<PlainExtent>other).anchor
         return 0
+
+
+cdef object first_plain_storage(Lease lease, u64 start, u64 end):
+    """Of a host block, or None if that has extents. It is a loader's path for each tensor, so it
+    makes nothing but the storage."""
+    cdef PlainExtent extent
+    regroup_lock.acquire()
+    try:
+        if has_extents(lease):
+            return None
+        lease.plain = True
+        extent = new_extent(lease, start, start, end)
+        enlist(extent)
+        return extent.take_storage(resizable_bytes(extent, start, end - start))
+    finally:
+        leave_regrouping()
 
 
 cdef list contiguous_strides(tuple dims):

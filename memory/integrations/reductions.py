@@ -103,7 +103,7 @@ def reference_to(storage: torch.UntypedStorage) -> Reduced | None:
 
 def _uses_named_files() -> bool:
     """torch's tensors then cost no descriptor, and outlive their sender. So must a batch."""
-    import torch.multiprocessing
+    import torch
 
     return bool(torch.multiprocessing.get_sharing_strategy() == "file_system")
 
