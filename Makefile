@@ -7,6 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 CUDA_VENV := .venv-cuda
 CUDA_TORCH := torch==2.14.1
 SIMULATED := tests/gpu/simulate $(CUDA_VENV)/bin/python $(CUDA_VENV)/bin/python
+STRESS := PYTHONPATH=tests $(BIN)/python tests/stress
 NATIVE := $(shell find memory/_native -name '*.pyx' -o -name '*.px[di]' -o -name '*.[ch]pp')
 
 .PHONY: run run-model test test-cuda test-upstream lint bench bench-calls bench-models \
@@ -20,7 +21,7 @@ run-model: $(VENV)/built $(VENV)/extra-models
 	$(BIN)/python examples/framework_core.py --model distilbert/distilgpt2 $(ARGS)
 
 test: $(VENV)/built $(VENV)/extra-test
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=auto --dist=worksteal $(ARGS)
 
 test-cuda: $(VENV)/built $(CUDA_VENV)/base
 	$(SIMULATED) -m pytest tests/gpu $(ARGS)
@@ -33,7 +34,7 @@ lint: $(VENV)/built $(VENV)/extra-test $(VENV)/extra-models $(VENV)/extra-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	PATH="$(BIN):$$PATH" cython-lint memory/_native/*.pyx memory/_native/*.px[di]
-	$(BIN)/clang-format --dry-run --Werror $(filter %pp,$(NATIVE)) tests/*.cpp bench/*.cpp \
+	$(BIN)/clang-format --dry-run --Werror $(filter %pp,$(NATIVE)) tests/native/*pp bench/*.cpp \
 		tests/gpu/driver/*
 	$(BIN)/mypy
 	$(BIN)/lint-imports
@@ -70,21 +71,21 @@ bench-mallocs:
 	$(CONDA) create --yes --prefix build/mallocs --channel conda-forge 'mimalloc>=3' gperftools
 
 stress: $(VENV)/built $(VENV)/extra-test
-	$(BIN)/python tests/stress.py $(ARGS)
-	$(BIN)/python tests/stress_signals.py
-	$(BIN)/python tests/stress_shared.py --seconds 120
-	$(BIN)/python tests/stress_loaders.py --kills 1000
-	HYPOTHESIS_PROFILE=long $(BIN)/python -m pytest -q tests/test_fuzz.py tests/test_failures.py \
-		tests/test_pool_model.py tests/test_differential.py
+	$(STRESS)/operations.py $(ARGS)
+	$(STRESS)/interrupts.py
+	$(STRESS)/shared_blocks.py --seconds 120
+	$(STRESS)/loader_kills.py --kills 1000
+	HYPOTHESIS_PROFILE=long $(BIN)/python -m pytest -q tests/project/test_fuzz.py tests/allocators/test_failures.py \
+		tests/allocators/test_pool_model.py tests/interface/test_differential.py
 	.ci/sanitize $(BIN)/python
 
 stress-short: $(VENV)/built $(VENV)/extra-test
-	$(BIN)/python tests/stress.py --operations 300000 --forks 12
-	$(BIN)/python tests/stress_signals.py --signals 500
-	$(BIN)/python tests/stress_shared.py --seconds 15
-	$(BIN)/python tests/stress_loaders.py --kills 1000
-	.ci/sanitize $(BIN)/python tests/test_handles.py tests/test_streams.py tests/test_debug.py \
-		tests/test_shared.py
+	$(STRESS)/operations.py --operations 300000 --forks 12
+	$(STRESS)/interrupts.py --signals 500
+	$(STRESS)/shared_blocks.py --seconds 15
+	$(STRESS)/loader_kills.py --kills 1000
+	.ci/sanitize $(BIN)/python tests/interface/test_handles.py tests/backends/test_streams.py tests/allocators/test_debug.py \
+		tests/shared/test_shared.py
 
 # The wheel has ready shims for the torch of the two environments, and of any in TORCH_PYTHONS.
 dist: $(VENV)/built $(VENV)/extra-dev $(CUDA_VENV)/base

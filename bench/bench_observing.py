@@ -13,8 +13,8 @@ from timing import timer
 
 import memory
 from memory._native import pool
-from memory.allocators.reuse import ReusePolicy
 from memory.backends import pending
+from memory.backends.reuse import ReusePolicy
 
 ROOT = Path(__file__).parent.parent
 ALLOC = "memory.alloc('cpu', 256)"

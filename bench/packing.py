@@ -13,7 +13,8 @@ from pathlib import Path
 
 from rounds import marked, show_table
 
-from memory.tracing import reading, replay, snapshot
+from memory.report import replay
+from memory.report.read import reading, snapshot
 
 KiB, MiB = 1 << 10, 1 << 20
 SEEDS = range(20)

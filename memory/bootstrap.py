@@ -16,27 +16,27 @@ from memory._native.pool import Router
 from memory.allocators.arenas import Arenas
 from memory.allocators.facade import Facade
 from memory.backends import pending
-from memory.integrations.hooks import Hooks
-from memory.integrations.membership import TableJob
-from memory.integrations.sharing import SharedPlace, set_table_place
+from memory.ext.prometheus import Collector
+from memory.hooks.installation import Hooks
 from memory.interface.options import Options
 from memory.interface.place import CPU, SHARED, PlaceLike
 from memory.interface.streams import StreamLike
 from memory.interface.table import MemoryMethods, require_interpreter_lock
+from memory.job.figures import job_stats
+from memory.job.membership import TableJob
+from memory.recording import traces
+from memory.services.block_streams import Ordering
+from memory.services.buffer_growth import Growth
 from memory.services.contexts import Contexts
 from memory.services.copying import Copies
 from memory.services.counters import Counters, last_oom
-from memory.services.growth import Growth
-from memory.services.job import job_stats
-from memory.services.ordering import Ordering
-from memory.services.prometheus import Collector
 from memory.services.reservation import Reservations
 from memory.services.tags import Budgets, tagged
-from memory.tracing import recording
+from memory.shared.sharing import SharedPlace, set_table_place
 
 
 def _load_tensor_shim() -> int:
-    from memory.integrations import shim
+    from memory._shims import shim
 
     try:
         table = shim.load(shim.TENSORS).dm_tensors
@@ -49,7 +49,7 @@ def _load_tensor_shim() -> int:
 
 
 def _guard_compiled_aliases() -> None:
-    from memory.integrations import compiled_aliases
+    from memory._native import compiled_aliases
 
     compiled_aliases.enable()
 
@@ -59,7 +59,7 @@ on_first_export(_guard_compiled_aliases)
 
 
 def _send_by_reference() -> None:
-    from memory.integrations import reductions
+    from memory.shared import reductions
 
     reductions.enable()
 
@@ -127,8 +127,8 @@ def standard_methods(given: Mapping[str, Any], unasked: bool = False) -> MemoryM
         usage=counters.usage,
         tag=budgets.tag,
         tag_stats=counters.tag_stats,
-        record=functools.partial(recording.Recording, arenas),
-        snapshot=functools.partial(recording.snapshot, arenas),
+        record=functools.partial(traces.Recording, arenas),
+        snapshot=functools.partial(traces.snapshot, arenas),
         check=arenas.check,
         install=hooks.install,
         uninstall=hooks.uninstall,

@@ -15,7 +15,10 @@ def _session(tmp_path_factory):
     for name in [name for name in os.environ if name.startswith("DEVICE_MEMORY_")]:
         del os.environ[name]
     built = os.environ.get("TEST_SHIM_CACHE")  # where they have been built ahead
-    os.environ["DEVICE_MEMORY_CACHE_DIR"] = built or str(tmp_path_factory.mktemp("shim"))
+    folder = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        folder = folder.parent  # so that the workers build each shim once
+    os.environ["DEVICE_MEMORY_CACHE_DIR"] = built or str(folder / "shims")
     multiprocessing.set_start_method("fork", force=True)  # the default until Python 3.14
     gc.freeze()  # every refused allocation collects, and torch alone has 200,000 objects
 

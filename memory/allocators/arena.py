@@ -14,7 +14,6 @@ from memory._native.handles import Allocation
 from memory._native.pool import Ledger, correct_last_cause
 from memory.allocators.direct_strategy import DirectStrategy
 from memory.allocators.pool_strategy import PoolStrategy
-from memory.allocators.shared_strategy import SharedStrategy
 from memory.allocators.strategy import Strategy
 from memory.allocators.stream_pools import PlaceParts, StreamPools
 from memory.allocators.torch_strategy import TorchStrategy
@@ -25,6 +24,7 @@ from memory.interface.place import Place, PlaceLike
 from memory.interface.signals import uninterrupted
 from memory.interface.sizes import Size, format_size, parse_size
 from memory.interface.streams import Stream
+from memory.shared.shared_strategy import SharedStrategy
 
 _CLASSES: tuple[type[Strategy], ...] = (PoolStrategy, DirectStrategy, TorchStrategy, SharedStrategy)
 STRATEGIES = {each.name: each for each in _CLASSES}

@@ -15,10 +15,10 @@ import attrs
 from memory._errors import InvalidTypeError, InvalidValueError, OutOfMemoryError, PlaceError
 from memory._native.handles import Allocation, check_size
 from memory._native.pool import Routes, StreamRoute
-from memory.allocators.adoption import adopt_supplied
 from memory.allocators.arena import Arena
 from memory.allocators.arenas import Arenas
 from memory.allocators.reclaimers import Reclaimers
+from memory.backends.adoption import adopt_supplied
 from memory.backends.ordering import make_for_stream
 from memory.backends.torch_tensors import means_no_room
 from memory.interface.place import Place, PlaceLike

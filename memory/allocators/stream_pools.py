@@ -11,7 +11,7 @@ from typing import Any
 import attrs
 
 from memory._native.pool import Ledger, Pages, Pool
-from memory.allocators.reuse import ReusePolicy
+from memory.backends.reuse import ReusePolicy
 from memory.interface.backend import Backend
 from memory.interface.place import Place
 from memory.interface.signals import uninterrupted

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from memory._native.handles import Allocation, has_shim
 from memory._native.pool import Pool, Untracked
-from memory.allocators.adoption import adopt_tensor
 from memory.allocators.strategy import Strategy, made_current
 from memory.allocators.stream_pools import PlaceParts
+from memory.backends.adoption import adopt_tensor
 from memory.backends.torch_tensors import means_no_room, torch_bytes
 from memory.interface.options import Settings
 from memory.interface.streams import Stream

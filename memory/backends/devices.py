@@ -13,7 +13,6 @@ import attrs
 from memory._errors import BackendError, InvalidTypeError, PlaceError
 from memory._native.handles import interruptible
 from memory.backends.host import CpuBackend, PinnedBackend
-from memory.backends.shared import SharedBackend
 from memory.backends.sim import SimBackend
 from memory.interface import kinds
 from memory.interface.backend import Backend
@@ -24,6 +23,7 @@ from memory.interface.signals import scope
 from memory.interface.streams import Stream, StreamLike
 from memory.interface.table import forget_cached
 from memory.interface.threads import ProcessLock, choice
+from memory.shared.place import SharedBackend
 
 _UNNAMED = {"nvidia": "NVIDIA {} GPU", "amd": "AMD {} GPU", "intel": "Intel {} XPU"}
 

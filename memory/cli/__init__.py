@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from memory._errors import Error
 from memory.cli import build_shim, info, replay, report, run
 from memory.cli.program import run_program
-from memory.tracing.owners import as_text
+from memory.recording.owners import as_text
 
 _COMMANDS = {"info": info, "run": run, "report": report, "replay": replay, "build-shim": build_shim}
 

@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     import torch
 
-    from memory.integrations import shim
+    from memory._shims import shim
 
     print(shim.build(shim.ALLOCATOR))
     # By torch's build and not by the devices, since an image is seldom made beside one.

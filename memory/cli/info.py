@@ -10,7 +10,7 @@ import memory
 from memory.cli.output import add_json_flag, show
 from memory.interface.functions import places
 from memory.interface.sizes import format_size
-from memory.tracing.table import Table
+from memory.report.table import Table
 
 HELP = "list the places"
 add_arguments = add_json_flag

@@ -6,7 +6,7 @@ import argparse
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from memory.tracing.table import NUMERIC, Table
+from memory.report.table import NUMERIC, Table
 
 if TYPE_CHECKING:
     from rich.console import Console

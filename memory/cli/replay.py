@@ -6,7 +6,7 @@ import json
 from memory.cli.output import new_console, show
 from memory.cli.trace_input import add_trace_arguments, read_trace
 from memory.interface.sizes import parse_size
-from memory.tracing import trace_file
+from memory.recording import trace_file
 
 HELP = "run a trace through the pool, without its memory"
 
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     from rich.progress import Progress
 
-    from memory.tracing import replay, report
+    from memory.report import replay, sections
 
     capacity = None if arguments.capacity is None else parse_size(arguments.capacity, "--capacity")
     console = new_console(stderr=True)
@@ -42,6 +42,6 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps(results, indent=2))
     else:
-        show(None, report.cautions(trace))
+        show(None, sections.cautions(trace))
         show(None, [line for result in results for line in replay.describe(result)])
     return 0 if all(result["fits"] for result in results) else 1

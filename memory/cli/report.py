@@ -7,8 +7,8 @@ from pathlib import Path
 from memory._errors import InvalidValueError
 from memory.cli.output import show
 from memory.cli.trace_input import add_trace_arguments, read_trace
-from memory.tracing import outputs, trace_file
-from memory.tracing.owners import GROUPINGS, as_text
+from memory.recording import outputs, trace_file
+from memory.recording.owners import GROUPINGS, as_text
 
 HELP = "say where the memory of a trace went"
 _PAGE_MARK, _PAGE_HEAD = b"<title>Memory report: ", 1 << 16
@@ -22,18 +22,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @trace_file.without_collection()
 def main(arguments: argparse.Namespace) -> int:
-    from memory.tracing import report
+    from memory.report import sections
 
     if arguments.html is not None:
         if arguments.html.is_file() and arguments.html.samefile(arguments.trace):
             raise InvalidValueError(f"--html would overwrite the trace, {arguments.trace}")
         outputs.refuse_other_kind(arguments.html, "--html", _is_page, "page of ours")
     trace = read_trace(arguments)
-    summaries = report.summarize(trace)
+    summaries = sections.summarize(trace)
     if arguments.html is not None:
-        from memory.tracing import page
+        from memory.report.page import document
 
-        text = page.render(as_text(arguments.trace.name), trace, summaries)
+        text = document.render(as_text(arguments.trace.name), trace, summaries)
         with outputs.replacing(arguments.html) as file:
             file.write(text.encode())
         if outputs.descriptor_of(arguments.html) == 1 and not arguments.json:
@@ -41,7 +41,7 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps(summaries, indent=2))
         return 0
-    for title, items in report.sections(trace, summaries, arguments.by):
+    for title, items in sections.sections(trace, summaries, arguments.by):
         show(title, items)
     return 0
 

@@ -11,22 +11,22 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from memory._descendant import install_on_import, say
 from memory._errors import BackendError, InvalidValueError, NotInitializedError, StateError
 from memory._lifecycle import init_unasked
 from memory._native import pool as native
 from memory.allocators.arena import operator_limits
 from memory.cli import summary
 from memory.cli.program import own_memory_module
-from memory.integrations import membership
 from memory.interface import functions as api
 from memory.interface.options import read_variable
 from memory.interface.place import CPU, Place
 from memory.interface.protocols import Counter
 from memory.interface.sizes import format_size, parse_size
-from memory.services.job import job_stats
-from memory.tracing import recording
-from memory.tracing.job_recording import NO_ROOM, JobRecording
+from memory.job import membership
+from memory.job.descendant import install_on_import, say
+from memory.job.figures import job_stats
+from memory.job.job_recording import NO_ROOM, JobRecording
+from memory.recording import traces
 
 HELP = "run a program with its tensors and arrays on the pool, and account for all its processes"
 
@@ -86,7 +86,7 @@ def _check(arguments: argparse.Namespace) -> None:
             )
         os.stat(target)
     if arguments.record is not None:
-        recording.check_max_events(arguments.max_events)
+        traces.check_max_events(arguments.max_events)
         if (
             arguments.summary is not None
             and arguments.summary.resolve() == arguments.record.resolve()

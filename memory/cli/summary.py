@@ -9,8 +9,8 @@ from pathlib import Path
 
 from memory.interface.records import JobStats, ProcessStats
 from memory.interface.sizes import format_size
-from memory.tracing import outputs
-from memory.tracing.owners import as_text
+from memory.recording import outputs
+from memory.recording.owners import as_text
 
 _MOST_PROCESSES, _MOST_FILES, _SMALLEST_FILE = 8, 3, 16 << 20
 

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 from memory._errors import FormatError, PlaceError
 from memory.cli.output import add_json_flag
 from memory.interface.sizes import parse_size
-from memory.tracing import trace_file
+from memory.recording import trace_file
 
 if TYPE_CHECKING:
-    from memory.tracing.history import Trace
+    from memory.report.read.history import Trace
 
 
 def add_trace_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +32,7 @@ def add_trace_arguments(parser: argparse.ArgumentParser) -> None:
 
 def read_trace(arguments: argparse.Namespace) -> Trace:
     """With the histories of the chosen place alone."""
-    from memory.tracing import reading
+    from memory.report.read import reading
 
     most_bytes = parse_size(arguments.max_size, "--max-size")
     try:

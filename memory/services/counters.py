@@ -18,7 +18,7 @@ from memory.interface.records import Refusal, Stats, TagStats, Usage
 from memory.interface.signals import LiveObjects, entering, uninterrupted
 from memory.interface.sizes import format_size
 from memory.interface.threads import ProcessLock
-from memory.services.job import job_headroom
+from memory.job.figures import job_headroom
 
 STATS = ("allocated", "reserved", "torch_allocated", "torch_reserved")
 

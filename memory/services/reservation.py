@@ -8,12 +8,12 @@ import attrs
 
 from memory._errors import UnsupportedError, out_of_memory
 from memory._native.handles import Allocation, Lease, operand
-from memory.allocators.adoption import Adopted
 from memory.allocators.arena import Arena
 from memory.allocators.arenas import Arenas
 from memory.allocators.facade import Facade
 from memory.allocators.segments import refuse_capture
 from memory.backends import pending
+from memory.backends.adoption import Adopted
 from memory.backends.ordering import make_for_stream
 from memory.backends.torch_tensors import means_no_room
 from memory.interface.backend_hooks import AddressRange

@@ -55,7 +55,7 @@ def _limit(size: Size, place: str = "cpu") -> Iterator[None]:
 
 
 def _live(snapshot: dict[str, Any]) -> Counter[tuple[int, str, str, int]]:
-    from memory.tracing.origins import OriginTable
+    from memory.recording.origins import OriginTable
 
     table, places = OriginTable(), snapshot["device_memory"]["places"]
 

@@ -1,0 +1,1 @@
+"""For other projects. Each module is loaded only on request."""

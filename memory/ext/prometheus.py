@@ -1,0 +1,92 @@
+"""A collector for prometheus_client. It reads the figures when it is scraped."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from memory._errors import UnsupportedError
+from memory._native.pool import is_in_job
+from memory.allocators.arenas import Arenas
+from memory.job.figures import job_stats
+from memory.services.counters import Counters
+
+if TYPE_CHECKING:
+    from prometheus_client import Metric
+
+# A metric's name, between "device_memory_" and its unit, and its help, by the record's field.
+_PLACE_GAUGES = {
+    "allocated": "In live blocks",
+    "allocated_peak": "The most that was in live blocks",
+    "reserved": "Taken from the device, cache included",
+    "reserved_peak": "The most that was taken from the device",
+    "cached": "Reserved, and not in use",
+    "limit": "The cap on allocated bytes",
+    "torch_allocated": "In live tensors, by torch's count",
+    "torch_reserved": "Taken from the device, by torch's count",
+}
+_PLACE_COUNTERS = {"allocations": "Blocks made", "frees": "Blocks freed", "failures": "Refusals"}
+_TAG_GAUGES = {"current": "In a tag's blocks", "peak": "A tag's peak", "limit": "A tag's budget"}
+_JOB_GAUGES = {
+    "resident": "The summed PSS of the job's processes",
+    "used": "The job's memory that the kernel cannot reclaim",
+    "peak": "The most that the job has used",
+    "limit": "The cap on what the job uses",
+}
+_PARTS = ("pool", "shared", "mapped_files", "other")
+
+_Rows = list[tuple[list[str], int | None]]
+
+
+class Collector:
+    def __init__(self, arenas: Arenas, counters: Counters) -> None:
+        try:
+            from prometheus_client import core
+        except ImportError:
+            raise UnsupportedError(
+                "prometheus_collector() needs prometheus-client; install it, or this project's "
+                "extra 'prometheus'"
+            ) from None
+        self._arenas, self._counters, self._core = arenas, counters, core
+
+    def __repr__(self) -> str:
+        return "<Collector of the device_memory_* metrics>"
+
+    def collect(self) -> Iterator[Metric]:
+        """Only places in use are read, so a scrape starts no driver."""
+        places = [arena.place for arena in self._arenas.opened()]
+        stats = [self._counters.stats(place) for place in places]
+        for field, text in _PLACE_GAUGES.items():
+            rows: _Rows = [([str(each.place)], getattr(each, field)) for each in stats]
+            yield self._gauge(field, text, ["place"], rows)
+        for field, text in _PLACE_COUNTERS.items():
+            name = f"device_memory_{field}"
+            counter = self._core.CounterMetricFamily(name, text, labels=["place"])
+            for each in stats:
+                counter.add_metric([str(each.place)], getattr(each, field))
+            yield counter
+        tags = [
+            ([str(place), name], tag)
+            for place in places
+            for name, tag in self._counters.tag_stats(place).items()
+        ]
+        for field, text in _TAG_GAUGES.items():
+            rows = [(labels, getattr(tag, field)) for labels, tag in tags]
+            yield self._gauge(f"tag_{field}", text, ["place", "tag"], rows)
+        if is_in_job():
+            yield from self._job_metrics()
+
+    def _job_metrics(self) -> Iterator[Metric]:
+        """Parts are summed, since a series for each short-lived worker would pile up."""
+        job = job_stats()
+        for field, text in _JOB_GAUGES.items():
+            yield self._gauge(f"job_{field}", text, [], [([], getattr(job, field))])
+        rows: _Rows = [([part], sum(getattr(p, part) for p in job.processes)) for part in _PARTS]
+        yield self._gauge("job_part", "The job's PSS, by kind of memory", ["part"], rows)
+
+    def _gauge(self, name: str, text: str, labels: list[str], rows: _Rows) -> Metric:
+        gauge = self._core.GaugeMetricFamily(f"device_memory_{name}_bytes", text, labels=labels)
+        for values, nbytes in rows:
+            if nbytes is not None:
+                gauge.add_metric(values, nbytes)
+        return gauge

@@ -1,0 +1,1 @@
+"""install(): ordinary tensors and arrays on our pools. Start with installation.py."""

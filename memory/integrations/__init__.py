@@ -1,1 +1,0 @@
-"""What `install()` plugs into torch and NumPy."""

@@ -1,0 +1,1 @@
+"""A process and its descendants, counted and limited together. Start with membership.py."""

@@ -1,0 +1,1 @@
+"""DataLoader batches on the shared place. Start with workers.py."""

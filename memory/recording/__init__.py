@@ -1,0 +1,1 @@
+"""What runs in a program while it is recorded, and the files that it writes."""

@@ -1,0 +1,69 @@
+"""Runs the census for as long as any recording wants it, once the program has imported torch."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import sys
+from typing import TYPE_CHECKING
+
+from memory._importing import when_imported
+from memory._native import pool as native
+from memory.interface.threads import ProcessLock
+
+if TYPE_CHECKING:
+    from memory.recording.census import Census
+
+
+class _State:
+    lock = ProcessLock()
+    users = 0
+    census: Census | None = None
+    waits_for_torch = False
+
+
+def start(ledger: native.Ledger) -> None:
+    """A new recording needs all labels again, so it gets a new census."""
+    with _State.lock():
+        _State.users += 1
+        if not _State.waits_for_torch:
+            _State.waits_for_torch = True
+            when_imported("torch", functools.partial(_begin, ledger))
+
+
+def _begin(ledger: native.Ledger) -> None:
+    from memory.recording.census import Census
+
+    with _State.lock():
+        _State.waits_for_torch = False
+        _close()
+        if _State.users:
+            _State.census = Census(ledger)
+            atexit.register(_close_at_exit)
+
+
+def refresh() -> None:
+    """Before a recording is read."""
+    if _State.census is not None and not sys.is_finalizing():
+        native.take_census_now()
+
+
+def stop() -> None:
+    with _State.lock():
+        _State.users -= 1
+        if not _State.users:
+            _close()
+
+
+def _close() -> None:
+    if _State.census is not None:
+        atexit.unregister(_close_at_exit)
+        _State.census.close()
+        _State.census = None
+
+
+def _close_at_exit() -> None:
+    """Its thread must not ask for the interpreter lock while Python shuts down."""
+    refresh()
+    with _State.lock():
+        _close()

@@ -1,0 +1,253 @@
+"""Recordings and snapshots, in the format of torch's memory viewer."""
+
+from __future__ import annotations
+
+import functools
+import os
+import platform
+import warnings
+from pathlib import Path
+from typing import Any, Self
+
+from memory._errors import InvalidValueError, StateError
+from memory._native.handles import check_size
+from memory._native.pool import KNOWS_THIS_PYTHON, Capture, Ring
+from memory.allocators.arenas import Arenas
+from memory.interface.place import CPU
+from memory.interface.signals import entering, uninterrupted
+from memory.interface.threads import ProcessLock
+from memory.recording import labelling, trace_file
+from memory.recording.origins import is_our_frame
+
+_MOST_EVENTS = 1 << 28
+# By the numbers of dm::Action.
+_ACTIONS = (
+    ("alloc",),
+    ("free_requested", "free_completed"),
+    ("free_requested",),
+    ("free_completed",),
+    ("segment_alloc",),
+    ("segment_free",),
+    ("segment_map",),
+    ("segment_unmap",),
+    ("oom",),
+)
+_LABEL, _OUTSIDE, _OUTSIDE_END = range(len(_ACTIONS), len(_ACTIONS) + 3)
+
+
+class _Moment:
+    """The state of all places, copied as of one instant and put into words later."""
+
+    def __init__(self, arenas: Arenas, ring: Ring | None = None, stop: bool = False) -> None:
+        opened = sorted(arenas.opened(), key=lambda arena: (arena.place.kind, arena.index))
+        self.places = [str(arena.place) for arena in opened]
+        self.capture = Capture([arena.ledger for arena in opened], ring, stop)
+
+    def snapshot(self, most_blocks: int | None = None) -> dict[str, Any]:
+        owners, findings = functools.cache(self._owner), _Findings()
+        traces = _events(self.capture, owners, len(self.places), findings)
+        ours = {
+            "version": trace_file.VERSION,
+            "places": self.places,
+            "dropped": self.capture.dropped,
+        }
+        more = {"steps": findings.steps, "mapped": list(findings.mapped.values())}
+        return {
+            "segments": _segments(self.capture.blocks(most_blocks), owners, findings),
+            "device_traces": traces,
+            trace_file.KEY: ours | {key: value for key, value in more.items() if value},
+        }
+
+    def _owner(self, key: tuple[int, int]) -> dict[str, Any]:
+        tags, module, role, frames = self.capture.owner(*key)
+        frames = [frame for frame in frames if not is_our_frame(frame["filename"])]
+        # The viewer shows user_metadata.
+        known = {"tags": tags, "user_metadata": "/".join(tags), "module": module, "role": role}
+        return {"frames": frames} | {name: value for name, value in known.items() if value}
+
+
+class _Findings:
+    """What the census has said. A label holds for all the life of the block at its address."""
+
+    def __init__(self) -> None:
+        self.steps: list[int] = []
+        self.mapped: dict[int, dict[str, Any]] = {}
+        self.labels: dict[int, dict[str, Any]] = {}
+        self._allocations: dict[int, dict[str, Any]] = {}
+
+    def add(
+        self, number: int, address: int, size: int, time_us: int, owner: dict[str, Any]
+    ) -> None:
+        label: dict[str, Any] = {name: owner[name] for name in ("module", "role") if name in owner}
+        if number == _LABEL:
+            self.labels[address] = label
+            self._allocations.get(address, {}).update(label)
+        elif number == _OUTSIDE:
+            self.mapped[address] = {"size": size, "module": label.get("module", "")}
+        elif number == _OUTSIDE_END:
+            self.mapped.pop(address, None)
+        else:
+            self.steps.append(time_us)
+
+    def follow(self, event: dict[str, Any]) -> None:
+        if event["action"] == "alloc":
+            self._allocations[event["addr"]] = event
+            self.labels.pop(event["addr"], None)
+        elif event["action"] == "free_completed":
+            self._allocations.pop(event["addr"], None)
+            event.update(self.labels.pop(event["addr"], ()))
+
+
+def _segments(rows: list[Any], owners: Any, findings: _Findings) -> list[dict[str, Any]]:
+    segments: list[dict[str, Any]] = []
+    for (
+        device,
+        first,
+        small,
+        pending,
+        address,
+        size,
+        nbytes,
+        guard,
+        stream,
+        key,
+    ) in rows:
+        if first:
+            segments.append(
+                {
+                    "device": device,
+                    "address": address,
+                    "stream": stream,
+                    "segment_type": "small" if small else "large",
+                    "segment_pool_id": (0, 0),
+                    "is_expandable": False,
+                    "blocks": [],
+                }
+            )
+        blocks = segments[-1]["blocks"]
+        if not nbytes:
+            blocks.append(_block(address, size))
+            continue
+        if guard:
+            blocks.append(_block(address, guard))
+        state = "active_pending_free" if pending else "active_allocated"
+        label = findings.labels.get(address + guard, {})
+        blocks.append(_block(address + guard, size - guard, nbytes, state) | owners(key) | label)
+    for segment in segments:
+        active = [block for block in segment["blocks"] if block["state"] != "inactive"]
+        allocated = [block for block in active if block["state"] == "active_allocated"]
+        segment["total_size"] = sum(block["size"] for block in segment["blocks"])
+        segment["active_size"] = sum(block["size"] for block in active)
+        segment["allocated_size"] = sum(block["size"] for block in allocated)
+        segment["requested_size"] = sum(block["requested_size"] for block in active)
+    return sorted(segments, key=lambda segment: (segment["device"], segment["address"]))
+
+
+def _block(address: int, size: int, nbytes: int = 0, state: str = "inactive") -> dict[str, Any]:
+    return {
+        "address": address,
+        "size": size,
+        "requested_size": nbytes,
+        "state": state,
+        "frames": [],
+    }
+
+
+def _events(
+    capture: Capture, owners: Any, devices: int, findings: _Findings
+) -> list[list[dict[str, Any]]]:
+    traces: list[list[dict[str, Any]]] = [[] for _ in range(devices)]
+    for device, number, address, size, stream, time_us, key in capture.events():
+        if number >= _LABEL:
+            findings.add(number, address, size, time_us, owners(key))
+            continue
+        for action in _ACTIONS[number]:
+            traces[device].append(
+                {
+                    "action": action,
+                    "device_free" if action == "oom" else "addr": address,
+                    "size": size,
+                    "stream": stream,
+                    "time_us": time_us,
+                    **owners(key),
+                }
+            )
+            findings.follow(traces[device][-1])
+    return traces
+
+
+def snapshot(arenas: Arenas, most_blocks: int | None = None) -> dict[str, Any]:
+    return _Moment(arenas).snapshot(most_blocks)
+
+
+def check_max_events(max_events: int) -> None:
+    if not 1 <= check_size(max_events, "max_events") <= _MOST_EVENTS:
+        raise InvalidValueError(f"max_events must be 1 to {_MOST_EVENTS}, got {max_events}")
+
+
+def warn_if_stacks_are_empty() -> None:
+    if not KNOWS_THIS_PYTHON:
+        warnings.warn(
+            f"stacks are empty on Python {platform.python_version()}, which is newer than any that "
+            "this release of device-memory was tested on",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+
+
+class Recording:
+    def __init__(
+        self, arenas: Arenas, *, stacks: bool = False, max_events: int = 1_000_000
+    ) -> None:
+        check_max_events(max_events)
+        if stacks:
+            warn_if_stacks_are_empty()
+        self._arenas, self._stacks, self._capacity = arenas, bool(stacks), max_events
+        self._lock = ProcessLock()  # guards the two fields below
+        self._ring: Ring | None = None
+        self._last: _Moment | None = None
+
+    @entering
+    def __enter__(self) -> Self:
+        with self._lock():
+            if self._ring is not None or self._last is not None:
+                raise StateError("a recording serves once; call memory.record() again")
+            self._ring = Ring(self._capacity, self._stacks)
+            if self._stacks:
+                labelling.start(self._arenas.get(CPU).ledger)
+        return self
+
+    @uninterrupted
+    def __exit__(self, *exception: object) -> None:
+        with self._lock():
+            self._last, self._ring = self._moment(stop=True), None
+            if self._stacks:
+                labelling.stop()
+
+    def _moment(self, stop: bool = False) -> _Moment:
+        ring = self._running()
+        if self._stacks:
+            labelling.refresh()
+        return _Moment(self._arenas, ring, stop)
+
+    def _running(self) -> Ring:
+        if self._ring is None:
+            raise StateError("a recording starts with its `with` block")
+        return self._ring
+
+    @property
+    def dropped(self) -> int:
+        with self._lock():
+            return self._last.capture.dropped if self._last else self._running().dropped
+
+    def snapshot(self) -> dict[str, Any]:
+        with self._lock():
+            moment = self._last or self._moment()
+        return moment.snapshot()
+
+    def __repr__(self) -> str:
+        state = "finished" if self._last else "running" if self._ring else "not started"
+        return f"<Trace of up to {self._capacity:,} events, {state}>"
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        trace_file.write(self.snapshot(), Path(path))

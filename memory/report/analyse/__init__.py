@@ -1,0 +1,1 @@
+"""From the lives of blocks to findings. summary.py gathers them."""

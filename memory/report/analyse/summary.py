@@ -1,0 +1,147 @@
+"""The figures of the report as plain data, which is also what --json prints."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter, defaultdict
+from typing import Any
+
+import numpy as np
+
+from memory.recording.origins import Origin
+from memory.recording.owners import GROUPINGS, NO_MODULE
+from memory.report.analyse import growth
+from memory.report.read.history import History, Indices, JobSample, Mapped, Mask, Trace, totals
+
+Row = dict[str, Any]
+_RATES = ("bytes_per_step", "blocks_per_step", "bytes_per_second", "blocks_per_second")
+_CLEAR = 0.8  # the share of a pile that a role or a module must have to be named
+
+
+def summarize(trace: Trace) -> list[Row]:
+    """One for each history, in their order."""
+    job, warnings = job_summary(trace), file_warnings(trace)
+    return [
+        _of_history(history)
+        | {"cut_short": trace.cut_short, "warnings": warnings + history.warnings, "job": job}
+        for history in trace.histories
+    ]
+
+
+def file_warnings(trace: Trace) -> list[str]:
+    if not trace.error:
+        return trace.warnings
+    cause = os.strerror(trace.error) if trace.error < 1 << 31 else f"error {trace.error}"
+    return [f"The recording stopped early: {cause}. What came later is missing.", *trace.warnings]
+
+
+def job_summary(trace: Trace) -> Row | None:
+    def resident(sample: JobSample) -> int:
+        return sum(process["resident"] for process in sample.processes)
+
+    if not trace.job:
+        return None
+    peak = max(trace.job, key=lambda sample: (sample.used, resident(sample)))
+    samples = {"peak": peak, "last": trace.job[-1]}
+    return {key: each._asdict() | {"resident": resident(each)} for key, each in samples.items()}
+
+
+def _of_history(history: History) -> Row:
+    allocated = history.allocated()
+    event, before, at_the_end = int(allocated.argmax()) - 1, int(allocated[0]), int(allocated[-1])
+    del allocated
+    reserved = history.reserved[np.searchsorted(history.reserved_at, event, side="right") - 1]
+    return {
+        "place": history.place,
+        "pid": history.pid,
+        "process": history.name,
+        "events": history.events,
+        "dropped_events": history.dropped,
+        "allocated_before": before,
+        "peak": {
+            "event": event if event >= 0 else None,
+            "reserved": int(reserved),
+            **holders(history, history.live_after(event), history.mapped_after(event)),
+        },
+        "peak_reserved": int(history.reserved.max()),
+        "never_freed": holders(history, (history.born >= 0) & (history.died == history.events), []),
+        "growth": _growth(history),
+        "fragmentation": {
+            "allocated": at_the_end,
+            "reserved": int(history.reserved[-1]),
+            "idle": history.idle,
+            "stranded": int(history.gaps.sum()),
+            "gaps": len(history.gaps),
+            "largest_gap": int(history.gaps.max(initial=0)),
+        },
+        "failures": [
+            {"bytes": failure.size, "tag": failure.origin.tag, "line": failure.origin.line}
+            for failure in history.failures
+        ],
+    }
+
+
+def holders(history: History, blocks: Mask, mapped: list[Mapped]) -> Row:
+    """Mapped parameters count in `by_role` and `by_module` alone."""
+    shares = _by_origin(history, blocks)
+    outside = [(Origin(module=each.module, role="parameters"), each.size) for each in mapped]
+    return {
+        "bytes": sum(size for _, size, _ in shares),
+        "blocks": sum(count for _, _, count in shares),
+        "mapped": sum(each.size for each in mapped),
+        **{f"by_{grouping}": _rows(grouping, shares, outside) for grouping in GROUPINGS},
+    }
+
+
+def _by_origin(history: History, blocks: Mask | Indices) -> list[tuple[Origin, int, int]]:
+    """Bytes and blocks for each origin, in the order in which the origins first appear."""
+    used, first, group, counts = np.unique(
+        history.origin_of[blocks], return_index=True, return_inverse=True, return_counts=True
+    )
+    sizes, order = totals(group, history.sizes[blocks], len(used)), np.argsort(first)
+    origins = [history.origins[number] for number in used[order].tolist()]
+    return list(zip(origins, sizes[order].tolist(), counts[order].tolist(), strict=True))
+
+
+def _rows(
+    grouping: str, shares: list[tuple[Origin, int, int]], outside: list[tuple[Origin, int]]
+) -> list[Row]:
+    has_mapped = grouping in ("module", "role")
+    empty = {"bytes": 0, "blocks": 0} | ({"mapped": 0} if has_mapped else {})
+    rows: dict[str, Row] = defaultdict(empty.copy)
+    libraries: dict[str, Counter[str]] = defaultdict(Counter)
+    for origin, size, count in shares:
+        row = rows[name := origin.name(grouping)]
+        row["bytes"] += size
+        row["blocks"] += count
+        if grouping == "line" and origin.library:
+            libraries[name][origin.library] += size
+    for name, sizes in libraries.items():
+        rows[name]["library"] = sizes.most_common(1)[0][0]
+    for origin, size in outside if has_mapped else ():
+        row = rows[origin.name(grouping)]
+        row["bytes"] += size
+        row["mapped"] += size
+    return sorted(({"name": name} | row for name, row in rows.items()), key=lambda r: -r["bytes"])
+
+
+def _growth(history: History) -> list[Row]:
+    """A row for each of the user's lines, which may have a pile at several library lines."""
+    piles: dict[str, list[growth.Pile]] = defaultdict(list)
+    for pile in growth.find(history):
+        piles[history.origins[history.origin_of[pile.blocks[0]]].line].append(pile)
+    rows = []
+    for own in piles.values():
+        shares = _by_origin(history, np.concatenate([pile.blocks for pile in own]))
+        (row,) = _rows("line", shares, [])
+        for key in _RATES:
+            rates = [rate for pile in own if (rate := getattr(pile, key)) is not None]
+            row[key] = sum(rates) if rates else None
+        for grouping in ("role", "module"):
+            most = _rows(grouping, shares, [])[0]
+            known = most["name"] not in ("other", NO_MODULE)
+            row[grouping] = (
+                most["name"] if known and most["bytes"] >= _CLEAR * row["bytes"] else None
+            )
+        rows.append(row)
+    return sorted(rows, key=lambda row: -row["bytes"])

@@ -1,0 +1,1 @@
+"""The HTML page. Start with document.py."""

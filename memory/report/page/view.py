@@ -1,0 +1,126 @@
+"""The page's data for one place of one process, in as much detail as its size allows."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+
+import attrs
+import numpy as np
+
+from memory.recording.origins import Origin
+from memory.report import sections
+from memory.report.analyse.summary import Row
+from memory.report.page import bands, findings
+from memory.report.page.blocks import block_data
+from memory.report.page.moments import NS_PER_US, Clock, choose_moments, thinned
+from memory.report.page.packing import Data, pack_within
+from memory.report.read.history import Failure, History
+from memory.report.table import Table
+
+# The first try expects these sizes once packed. They also bound the browser's work on data that
+# packs much better.
+_BYTES_PER_MOMENT, _BYTES_PER_BLOCK = 24, 40
+_LEAST_MOMENTS, _LEAST_BLOCKS = 40, 24
+_CHART_SHARE = 0.6
+_MOST_REFUSALS, _MOST_MAPPED_MODULES = 50, 20
+
+
+def packed_view(history: History, summary: Row, clock: Clock, end: int, nbytes: int) -> Data:
+    """Its `chart` and its `blocks`. `end` is when its process ended, in nanoseconds."""
+    view = _View(history, summary, clock, end)
+    room = int(nbytes * _CHART_SHARE)
+    chart = pack_within(room, view.chart, room // _BYTES_PER_MOMENT, _LEAST_MOMENTS)
+    room = nbytes - len(chart)
+    blocks = pack_within(room, view.blocks, room // _BYTES_PER_BLOCK, _LEAST_BLOCKS)
+    return {"chart": chart, "blocks": blocks}
+
+
+def paragraph_data(paragraphs: Iterable[str | Table]) -> list[str | Data]:
+    return [each if isinstance(each, str) else attrs.asdict(each) for each in paragraphs]
+
+
+class _View:
+    """`blocks` goes with the moments and the bands of the last call of `chart`."""
+
+    def __init__(self, history: History, summary: Row, clock: Clock, end: int) -> None:
+        self._history, self._summary, self._clock = history, summary, clock
+        self._end = history.events + 1 if clock.times is None else end // NS_PER_US
+        self._growing = summary["growth"][0]["name"] if summary["growth"] else None
+
+    def chart(self, most: int) -> Data:
+        history, clock, refusals = self._history, self._clock, self._refusals()
+        vars(self).pop("_moments", None)  # so that two tries are never held at once
+        moments = choose_moments(history, clock, most, [each.event for each in refusals])
+        self._moments, self._weights = moments, moments.weights()
+        self._groupings = {
+            name: bands.group(
+                moments, self._weights, name, self._growing if name == "line" else None
+            )
+            for name in bands.UNKNOWN
+        }
+        by_grouping = {name: grouping.bands for name, grouping in self._groupings.items()}
+        if history.mapped:
+            mapped = bands.mapped_band(history, moments)
+            by_grouping |= {name: [*by_grouping[name], mapped] for name in ("role", "module")}
+        positions = clock.positions(moments.events)
+        refused_at = np.searchsorted(moments.events, [each.event for each in refusals]).tolist()
+        grouping = bands.most_informative(self._groupings)
+        return {
+            "timed": clock.times is not None,
+            "positions": positions,
+            "end": max(self._end, int(positions[-1])),
+            "peak": moments.peak,
+            "groupings": by_grouping,
+            "grouping": grouping,
+            "reserved": self._reserved(most // 4),
+            "steps": self._steps(most // 4),
+            "refusals": [
+                {"position": int(positions[moment]), "size": each.size}
+                for moment, each in zip(refused_at, refusals, strict=True)
+            ],
+            "mappedModules": self._mapped_modules(),
+            "findings": self._findings(grouping, refused_at),
+            "report": paragraph_data(sections.paragraphs(self._summary)),
+        }
+
+    def blocks(self, most: int) -> Data:
+        return block_data(
+            self._history, self._clock, self._moments, self._weights, self._groupings, most
+        )
+
+    def _refusals(self) -> list[Failure]:
+        """Spread over all of them, from the first to the last."""
+        failures = self._history.failures
+        chosen = np.linspace(0, len(failures) - 1, min(len(failures), _MOST_REFUSALS))
+        return [failures[round(index)] for index in chosen.tolist()]
+
+    def _reserved(self, most: int) -> Data:
+        positions = self._clock.positions(self._history.reserved_at)
+        kept = thinned(self._history.reserved, positions, most)
+        return {"positions": positions[kept], "sizes": self._history.reserved[kept]}
+
+    def _steps(self, most: int) -> Data:
+        """Every `stride`th optimizer step."""
+        times = self._history.step_times[: 0 if self._clock.times is None else None]
+        stride = len(times) // most + 1
+        return {"positions": times[stride - 1 :: stride] // NS_PER_US, "stride": stride}
+
+    def _mapped_modules(self) -> list[Data]:
+        sizes: Counter[str] = Counter()
+        for each in self._history.mapped:
+            sizes[Origin(module=each.module).name("module")] += each.size
+        largest = sizes.most_common(_MOST_MAPPED_MODULES)
+        return [{"name": name, "size": size} for name, size in largest]
+
+    def _findings(self, grouping: str, refused_at: list[int]) -> list[Data]:
+        summary, moments = self._summary, self._moments
+        tiles = [findings.refusal(summary, refused_at[-1])] if refused_at else []
+        tiles.append(findings.peak(summary, grouping, moments.peak))
+        lines = self._groupings["line"]
+        if self._growing and (band := lines.band_named(self._growing)) >= 0:
+            # The pile is freed when a run ends normally, so it is shown at its highest.
+            highest = int(lines.bands[band]["sizes"].argmax())
+            target = {"grouping": "line", "moment": highest, "band": band}
+            tiles.append(findings.growth(summary, target))
+        return tiles

@@ -1,0 +1,95 @@
+"""The notes of a journal: what the ids in its events stand for, and samples of the whole job."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import attrs
+
+from memory.recording.origins import Origin, OriginTable, is_our_frame, module_of, role_of, tags_of
+from memory.recording.owners import as_text
+from memory.report.read.history import PARTS, JobSample
+
+_ID = re.compile(rb'"id": ?(\d{1,10})(?=[,}])')
+
+
+@attrs.define
+class Notes:
+    """Those of one process."""
+
+    pid: int | None = None
+    name: str | None = None
+    places: dict[int, str] = attrs.Factory(dict)
+    tags: dict[int, tuple[str, ...]] = attrs.Factory(dict)
+    stacks: dict[int, Origin] = attrs.Factory(dict)  # without tags
+
+    def origin(self, stack: int, tags: int) -> Origin:
+        found = self.stacks.get(stack) or Origin()
+        return Origin(found.stack, self.tags.get(tags, ()), found.module, found.role)
+
+
+class NoteReader:
+    def __init__(self, table: OriginTable) -> None:
+        self._table = table
+        # Workers repeat each other's stacks under other ids, so the key is the line without its id.
+        self._stacks: dict[bytes, Origin] = {}
+        self.job: list[JobSample] = []
+        self.damaged = 0
+
+    def read(self, lines: Iterable[bytes]) -> Notes:
+        notes = Notes()
+        for line in lines:
+            found = _ID.search(line)
+            key = line[: found.start()] + line[found.end() :] if found else line
+            if found and key in self._stacks:
+                notes.stacks[int(found[1])] = self._stacks[key]
+                continue
+            try:
+                self._add(json.loads(line.decode(errors="replace")), key, notes)
+            except (ValueError, TypeError, KeyError, RecursionError):
+                self.damaged += 1
+        return notes
+
+    def _add(self, note: Any, key: bytes, notes: Notes) -> None:
+        match note["note"]:
+            case "process":
+                notes.pid, notes.name = _number(note["pid"]), _text(note["name"])
+            case "place":
+                notes.places[_number(note["id"])] = _text(note["name"])
+            case "tags":
+                notes.tags[_number(note["id"])] = tags_of(note["names"])
+            case "stack":
+                stack = self._table.stack(
+                    (file, line, function)
+                    for file, line, function in note["frames"]
+                    if isinstance(file, str) and not is_our_frame(file)
+                )
+                origin = Origin(stack, (), module_of(note.get("module")), role_of(note.get("role")))
+                notes.stacks[_number(note["id"])] = self._stacks[key] = origin
+            case "job":
+                self.job.append(_job_sample(note))
+
+
+def _job_sample(note: dict[str, Any]) -> JobSample:
+    processes = [
+        {"pid": _number(each["pid"]), "name": _text(each["name"])}
+        | {part: _number(each.get(part) or 0) for part in PARTS}
+        for each in note["processes"]
+    ]
+    limit = _number(note.get("limit") or 0) or None
+    return JobSample(_number(note["time"]), _number(note.get("used") or 0), limit, processes)
+
+
+def _number(value: Any) -> int:
+    if type(value) is not int or abs(value) >= 1 << 63:
+        raise TypeError("not a whole number")
+    return value
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError("not a string")
+    return as_text(value)

@@ -1,0 +1,183 @@
+"""Runs a trace through the real pool, on made-up addresses."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn, cast
+
+import numpy as np
+
+from memory._native.handles import Allocation
+from memory._native.pool import MadeUpPages
+from memory.allocators.arena import Arena
+from memory.allocators.direct_strategy import DirectStrategy
+from memory.allocators.pool_strategy import PoolStrategy
+from memory.interface.backend import Backend, Span
+from memory.interface.options import Settings
+from memory.interface.place import CPU
+from memory.interface.records import Usage
+from memory.interface.sizes import format_size
+from memory.interface.streams import ImmediateStream, Stream
+from memory.report.read.history import Failure, History
+from memory.report.sections import heading
+
+_BATCH = 20_000  # births and deaths between two reports of progress
+
+
+class _Phantom(Backend):
+    """A device that has a capacity and no memory."""
+
+    kind = "replay"
+
+    def __init__(self, capacity: int | None) -> None:
+        self.capacity = (1 << 62) if capacity is None else capacity
+        self.pages = MadeUpPages(self.capacity)
+
+    def _native_page_source(self, index: int, cached: bool) -> MadeUpPages:
+        return self.pages
+
+    def usage(self, index: int) -> Usage:
+        return Usage(self.pages.room, self.capacity)
+
+    def device_count(self) -> int:
+        return 1
+
+    def info(self, index: int) -> NoReturn:
+        raise self._unsupported("properties")
+
+    def allocate(self, index: int, nbytes: int) -> NoReturn:
+        raise self._unsupported("memory")
+
+    def free(self, index: int, handle: None, nbytes: int) -> NoReturn:
+        raise self._unsupported("memory")
+
+    def copy(self, dst: Span, src: Span, stream: Stream) -> NoReturn:
+        raise self._unsupported("copies")
+
+
+def replay(
+    history: History, capacity: int | None, strategy: str, advance: Callable[[int], object]
+) -> dict[str, Any]:
+    """Plain data, which is also what --json prints. `advance` is told of the moves done."""
+    backend = _Phantom(capacity)
+    arena = Arena(CPU, backend, Settings(strategy=strategy))  # the place is only a label here
+    stream_of = functools.cache(lambda label: ImmediateStream(backend, CPU))
+    take_for = functools.cache(lambda label: _native_take(arena, stream_of(label)))
+    sizes, streams = history.sizes, history.streams
+    moves, events = history.moves()
+    allocated = history.allocated()
+    peak = int(allocated.max())
+    if (refusal := _last_refusal(history)) is not None:  # a block that lives for an instant
+        at = np.searchsorted(events, refusal.event)
+        moves = np.insert(moves, at, [len(sizes), ~len(sizes)])
+        sizes, streams = np.append(sizes, refusal.size), np.append(streams, refusal.stream)
+        peak = max(peak, int(allocated[refusal.event]) + refusal.size)
+    del allocated, events
+    held: list[Allocation | None] = [None] * len(sizes)
+
+    def allocate(nbytes: int, stream: Stream) -> Allocation | None:
+        if (block := arena.attempt(nbytes, stream)) is not None:
+            return block
+        arena.release(seconds=0)
+        return arena.attempt(nbytes, stream) or arena.strategy.take_gap(nbytes, stream)
+
+    def first_failure() -> int | None:
+        for start in range(0, len(moves), _BATCH):
+            batch = moves[start : start + _BATCH]
+            blocks = np.maximum(batch, ~batch)
+            columns = batch.tolist(), sizes[blocks].tolist(), streams[blocks].tolist()
+            for move, nbytes, label in zip(*columns, strict=True):
+                if move < 0:
+                    held[~move] = None
+                    continue
+                block = take_for(label)(nbytes, None) if nbytes else None
+                held[move] = block or allocate(nbytes, stream_of(label))
+                if held[move] is None:
+                    return int(move)
+            advance(len(batch))
+        return None
+
+    failed = first_failure()
+    totals, failure = arena.ledger.totals(), None
+    if failed is not None:
+        if refusal is not None and failed == len(history.sizes):
+            event, origin = refusal.event, refusal.origin
+        else:
+            event, origin = int(history.born[failed]), history.origins[history.origin_of[failed]]
+        failure = {
+            "event": event if event >= 0 else None,
+            "bytes": int(sizes[failed]),
+            "allocated": totals["allocated"],
+            "reserved": totals["reserved"],
+            "cause": arena.refusal(int(sizes[failed]), None).cause,
+            "tag": origin.tag,
+            "line": origin.line,
+        }
+    held.clear()
+    arena.close()
+    return {
+        "place": history.place,
+        "pid": history.pid,
+        "process": history.name,
+        "strategy": strategy,
+        "capacity": capacity,
+        "fits": failure is None,
+        "peak_allocated": peak,
+        "peak_reserved": totals["reserved_peak"],
+        "recorded_peak_reserved": int(history.reserved.max()),
+        "recorded_failures": len(history.failures),
+        "dropped_events": history.dropped,
+        "failure": failure,
+    }
+
+
+def _native_take(arena: Arena, stream: Stream) -> Callable[[int, None], Allocation | None]:
+    """The first try for a block, with no Python around it."""
+    strategy = cast(PoolStrategy | DirectStrategy, arena.strategy)
+    pool = strategy.pools.get(stream)
+    return pool.take_or_grow if isinstance(strategy, DirectStrategy) else pool.take
+
+
+def _last_refusal(history: History) -> Failure | None:
+    """The request that ended the run, if no allocation came after it."""
+    if history.failures and history.failures[-1].event > history.born.max(initial=-1):
+        return history.failures[-1]
+    return None
+
+
+def describe(result: dict[str, Any]) -> list[str]:
+    peak, failure = result["peak_allocated"], result["failure"]
+    room = "" if result["capacity"] is None else f" in {format_size(result['capacity'])}"
+    lines = [
+        f"{heading(result)}: {'does not fit' if failure else 'fits'}{room} "
+        f"with the strategy {result['strategy']}.",
+        f"Peak allocated: {format_size(peak)} ({peak:,} bytes).",
+    ]
+    if failure:
+        when = (
+            "before recording began" if failure["event"] is None else f"at event {failure['event']}"
+        )
+        cause = "capacity" if failure["cause"] == "device" else failure["cause"]
+        lines.append(
+            f"It fails {when}, asking for {format_size(failure['bytes'])} with "
+            f"{format_size(failure['allocated'])} allocated and "
+            f"{format_size(failure['reserved'])} reserved. Cause: {cause}."
+        )
+        lines.append(f"Asked for at {failure['line']}, {failure['tag']}.")
+    else:
+        for name, key in (
+            ("Peak reserved", "peak_reserved"),
+            ("As recorded", "recorded_peak_reserved"),
+        ):
+            ratio = f", {result[key] / peak:.3f} x the peak" if peak else ""
+            lines.append(f"{name}: {format_size(result[key])} ({result[key]:,} bytes){ratio}.")
+    if result["recorded_failures"]:
+        lines.append(
+            "The recorded run ran out of memory, so it may have stopped short of its peak."
+        )
+    if result["dropped_events"]:
+        lines.append(
+            f"The oldest {result['dropped_events']:,} events were dropped, and not replayed."
+        )
+    return lines

@@ -1,0 +1,1 @@
+"""The place `shared`, and the messages that carry its blocks to other processes."""

@@ -1,0 +1,137 @@
+"""The shared place of this process, and the references that carry its blocks to another."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import errno
+import functools
+import os
+import time
+from typing import TYPE_CHECKING, NamedTuple, cast
+
+import attrs
+
+from memory._errors import StateError
+from memory._native.handles import Allocation, Lease
+from memory._native.pool import SharedPool
+from memory.allocators.arenas import Arenas
+from memory.allocators.facade import Facade
+from memory.interface.options import Options
+from memory.interface.place import SHARED
+from memory.shared.open_files import OpenFile
+from memory.shared.shared_strategy import SharedStrategy
+
+if TYPE_CHECKING:
+    from multiprocessing.resource_sharer import DupFd
+
+_PR_GET_DUMPABLE = 3
+_WHY_NOT_SENT = {
+    errno.EBADF: "the program has closed its file",
+    errno.EOVERFLOW: "262,144 messages about its process's blocks have not been read yet",
+}
+
+
+@attrs.frozen
+class SharedPlace:
+    arenas: Arenas
+    facade: Facade
+
+    @property
+    def pool(self) -> SharedPool:
+        return cast(SharedStrategy, self.arenas.get(SHARED).strategy).shared_pool
+
+
+class _Places:
+    of_table: SharedPlace | None = None
+    # A process's arguments arrive before its code can call init(), and it need never call it.
+    without_table: SharedPlace | None = None
+
+
+def set_table_place(place: SharedPlace | None) -> None:
+    _Places.of_table = place
+
+
+def shared_place(options: Options | None = None) -> SharedPlace:
+    """The table's. While there is no table, one that no counter shows, made with `options`."""
+    if _Places.of_table is None and _Places.without_table is None:
+        arenas = Arenas(options or Options())
+        _Places.without_table = SharedPlace(arenas, Facade(arenas))
+    return cast(SharedPlace, _Places.of_table or _Places.without_table)
+
+
+class Route(NamedTuple):
+    """How a receiver gets at the sender's file."""
+
+    file: OpenFile
+    copy: DupFd | None  # for a sender whose /proc entry is closed, as it is after setuid()
+
+
+Ticket = tuple[int, ...]
+Reference = tuple[Ticket, Route]
+
+
+def send(lease: Lease) -> Reference:
+    """It holds the block until it is received, or until this process ends."""
+    lease.wait_for_streams()
+    try:
+        ticket, descriptor = lease.owner.send()
+    except OSError as error:
+        why = _WHY_NOT_SENT.get(error.errno or 0, str(error))
+        raise StateError(f"a shared block cannot be sent: {why}") from None
+    route = _route(os.getpid(), ticket[0], descriptor)
+    if _libc().prctl(_PR_GET_DUMPABLE) != 1:
+        from multiprocessing import reduction
+
+        route = route._replace(copy=cast("DupFd", reduction.DupFd(descriptor)))
+    return ticket, route
+
+
+def receive(ticket: Ticket, route: Route, may_be_sent: bool = True) -> Allocation:
+    """A block that is not to be sent on needs no descriptor, once its owner has ended."""
+    pool = shared_place().pool
+    try:
+        if route.copy is None and (block := pool.receive(ticket, may_be_sent)) is not None:
+            return block
+        with route.file.reached(None if route.copy is None else route.copy.detach()) as descriptor:
+            return cast(Allocation, pool.receive(ticket, may_be_sent, descriptor))
+    except (OSError, EOFError) as error:
+        number = getattr(error, "errno", None)
+        if number in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+            raise
+        if route.file.pid != str(os.getpid()) and _has_ended(route.file.pid):
+            why = "it ended before its message was read"
+        elif number in (errno.ESTALE, errno.ENOENT):
+            why = "its message has been read before"
+        elif number == errno.EUSERS:
+            why = "1,023 other processes hold its blocks already"
+        else:
+            why = f"{error}. Both must run on one machine, as one user, and see the same /proc"
+        text = f"a shared block of process {route.file.pid} cannot be had: {why}"
+        raise StateError(text) from None
+
+
+@functools.cache
+def _libc() -> ctypes.PyDLL:
+    return ctypes.PyDLL(None)
+
+
+@functools.lru_cache(maxsize=64)
+def _route(pid: int, token: int, descriptor: int) -> Route:
+    """One object for all the blocks of a file, so that a message has it once."""
+    return Route(OpenFile.of(descriptor), None)
+
+
+def _has_ended(pid: str) -> bool:
+    """A dying process closes its files first. Waiting lets a DataLoader see and report its end."""
+    import psutil
+
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for _ in range(100):
+            with contextlib.suppress(psutil.AccessDenied):
+                process = psutil.Process(int(pid))
+                if process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1:
+                    return True
+            time.sleep(0.005)
+        return False
+    return True

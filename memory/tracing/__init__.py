@@ -1,1 +1,0 @@
-"""Recording, trace files, the report and its page, and replay."""

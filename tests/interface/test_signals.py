@@ -1,0 +1,80 @@
+"""Signal handlers: their exceptions arrive, scopes close, and our threads keep out."""
+
+import signal
+
+import pytest
+from helpers import ROOT, MiB, child, python
+
+import device_contexts
+import memory
+
+
+@pytest.fixture
+def ringing():
+    def ring(*_):
+        raise TimeoutError
+
+    before = signal.signal(signal.SIGUSR1, ring)
+    yield lambda: signal.raise_signal(signal.SIGUSR1)
+    signal.signal(signal.SIGUSR1, before)
+
+
+def test_random_signals_reach_the_program_and_leave_no_scope_open():
+    result = python(ROOT / "tests/stress/interrupts.py", "--signals", 150)
+    assert (result.returncode, result.stderr) == (0, ""), result.stdout + result.stderr
+
+
+def test_a_handler_waits_for_the_end_of_a_free(cpu, ringing):
+    steps, block = [], memory.alloc(cpu, 1)
+    block.on_free(lambda: (ringing(), steps.append("callback")))
+    with pytest.raises(TimeoutError):
+        try:
+            block.free()
+            steps.append("too far")
+        finally:
+            steps.append("finally")
+    assert steps == ["callback", "finally"]
+
+
+def test_a_handlers_error_is_not_taken_for_a_drivers(sim, ringing, monkeypatch):
+    backend = memory.get_backend(sim)
+    free = backend.free
+    monkeypatch.setattr(backend, "free", lambda *args: (ringing(), free(*args)))
+    memory.alloc(sim, 2 * MiB)
+    with pytest.raises(TimeoutError):
+        memory.release(sim)
+    assert memory.usage(sim).free == memory.usage(sim).total
+
+
+@pytest.mark.parametrize("wait", ["stream.synchronize()", "descriptor.activate(x).__enter__()"])
+def test_a_wait_that_never_ends_can_be_interrupted(wait):
+    code = f"""
+        import signal, warnings, device_contexts, memory
+        warnings.simplefilter("ignore")
+        memory.init(sim_devices=[("A", "sm_80"), ("B", "sm_90")])
+        descriptor, ctx = device_contexts.DeviceDescriptor.of("sim:1"), device_contexts.get()
+        x, stream = ctx.empty(4), ctx.stream
+        stream.pause(), stream.launch(print)
+        signal.signal(signal.SIGALRM, signal.default_int_handler), signal.alarm(1)
+        try:
+            {wait}
+        except KeyboardInterrupt:
+            print(device_contexts.current_place())
+    """
+    assert child(code, timeout=60) == "sim:0"
+
+
+def test_a_streams_thread_blocks_all_signals_and_the_callers_mask_stays(sim):
+    stream, masks = device_contexts.get(sim).new_stream(), []
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+    stream.launch(lambda: masks.append(signal.pthread_sigmask(signal.SIG_BLOCK, [])))
+    stream.synchronize()
+    assert masks == [signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}]
+    assert signal.pthread_sigmask(signal.SIG_BLOCK, []) == before
+
+
+def test_a_scope_still_decorates(sim):
+    utils = memory.MemoryUtils.instance()
+    probe = utils.override(get_limit=lambda place: 5)(lambda: memory.get_limit("cpu"))
+    assert (probe(), probe(), memory.get_limit("cpu")) == (5, 5, None)
+    assert str(device_contexts.use("sim:1")(device_contexts.current_place)()) == "sim:1"
