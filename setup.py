@@ -17,7 +17,7 @@ def extension(name: str, *more_sources: str) -> Extension:
         f"memory._native.{name}",
         [f"{NATIVE}/{source}" for source in (f"{name}.pyx", *more_sources)],
         language="c++",
-        include_dirs=[NATIVE],
+        include_dirs=[NATIVE, "memory"],
         depends=sorted(glob(f"{NATIVE}/**/*.hpp", recursive=True)),
         extra_compile_args=FLAGS + MORE_FLAGS,
         extra_link_args=["-pthread", "-ldl", *MORE_FLAGS],
@@ -28,7 +28,12 @@ setup(
     ext_modules=cythonize(
         [
             extension("pool", "interpreter.cpp", "interpreter_public.cpp"),
-            *map(extension, ("handles", "devices", "dispatch")),
+            *map(extension, ("handles", "devices", "dispatch", "signals", "system")),
+            Extension(
+                "device_contexts._calls",
+                ["device_contexts/_calls.pyx"],
+                extra_compile_args=["-g0", *MORE_FLAGS],
+            ),
         ],
         build_dir="build/cython",
         compiler_directives={"language_level": 3, "auto_pickle": False, "binding": False},

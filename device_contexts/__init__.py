@@ -1,17 +1,15 @@
 """Device contexts: one way to write code for any device. Call `memory.init()` first.
 
-It is built on the interface of `memory` alone, and reaches allocators only through its table.
+It is built on the public names of `memory` alone, and reaches allocators only through its table.
 """
 
 from device_contexts._context import DeviceContext
-from device_contexts._current import current_place, freest, info
 from device_contexts._descriptor import DeviceDescriptor
 from device_contexts._dispatch import DispatchStub
-from device_contexts._pool import DeviceContextPool, get
+from device_contexts._pool import DeviceContextPool, freest, get
 from device_contexts._ranks import RankStats, gather_stats, set_rank_place
-from memory import DeviceInfo
-from memory.interface.internals import places, set_current, use
-from memory.interface.internals import publish as _publish
+from memory import DeviceInfo, current_place, places, set_current, use
+from memory import device_info as info
 
 __all__ = [
     "DeviceContext",
@@ -31,4 +29,6 @@ __all__ = [
     "use",
 ]
 
-_publish(globals())
+# So that a pickle still loads after a module has moved.
+for _each in (DeviceContext, DeviceContextPool, DeviceDescriptor, DispatchStub, RankStats):
+    _each.__module__ = __name__

@@ -3,22 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Self
 
 import memory
-from device_contexts._current import info
-from memory.interface.internals import (
-    ContextBase,
-    check_priority,
-    entering,
-    kept_in_capture,
-    pop_guard,
-    push_guard,
-    scope,
-    uninterrupted,
-    use,
-)
+from device_contexts._calls import ContextBase
 
 if TYPE_CHECKING:
     import torch
@@ -26,7 +14,7 @@ if TYPE_CHECKING:
 _TOOLKITS = {"nvidia": "CUDA Toolkit", "amd": "ROCm Toolkit", "intel": "Intel Toolkit"}
 
 
-class DeviceContext(ContextBase):
+class DeviceContext(ContextBase, memory.Scope["DeviceContext"]):
     """All that code needs to work on one place. `with ctx:` makes its device and stream current.
 
     Example: `x = device_contexts.get().empty((8, 8), torch.float16)`.
@@ -37,18 +25,15 @@ class DeviceContext(ContextBase):
     allocator: memory.Allocator
     host_allocator: memory.Allocator
     pinned_allocator: memory.Allocator
+    _per_thread = True
 
     def __init__(self, parts: memory.ContextParts) -> None:
         self.place, self.stream, self.allocator = parts.place, parts.stream, parts.allocator
         self.host_allocator, self.pinned_allocator = parts.host_allocator, parts.pinned_allocator
         self._backend, self._index = parts.backend, parts.place.index or 0
-        # The native `empty` and `current_stream` read these three.
-        self._table = memory.MemoryUtils.instance()
-        self._alloc_stream = parts.stream if parts.backend._stream_ordered else None
-        native = parts.backend._native_current_stream(self._index)
-        self._read_stream = (
-            native.get if native else functools.partial(parts.backend.current_stream, self._index)
-        )
+        self._block_stream = None if self.place.is_host else self.stream
+        ask_backend = functools.partial(parts.backend.current_stream, self._index)
+        super().__init__(self.place, self._block_stream, parts.current_stream or ask_backend)
 
     @property
     def device(self) -> torch.device:
@@ -57,21 +42,27 @@ class DeviceContext(ContextBase):
 
     @property
     def info(self) -> memory.DeviceInfo:
-        return info(self.place)
+        """The device's properties."""
+        return memory.device_info(self.place)
 
     def buffer(
         self, nbytes: int = 0, *, tag: str | None = None, max_nbytes: int | None = None
     ) -> memory.Buffer:
         """A Buffer for this context's stream. With `max_nbytes` it grows in place."""
         buffer = memory.Buffer(
-            self.place, nbytes, stream=self._alloc_stream, tag=tag, max_nbytes=max_nbytes
+            self.place, nbytes, stream=self._block_stream, tag=tag, max_nbytes=max_nbytes
         )
-        buffer._take_on_current_stream()
+        if self._block_stream is not None and self.current_stream() is not self.stream:
+            buffer.span()  # which makes it safe on the current stream too
         return buffer
 
     def new_stream(self, priority: int = 0) -> memory.Stream:
         """Another stream on this device. A lower priority is more urgent."""
-        return self._backend.new_stream(self._index, check_priority(priority))
+        if isinstance(priority, bool) or not isinstance(priority, int):
+            raise memory.InvalidTypeError(
+                f"a stream's priority must be an integer, got {priority!r}"
+            )
+        return self._backend.new_stream(self._index, priority)
 
     def synchronize(self) -> None:
         """Wait for the work on every stream of this device."""
@@ -96,19 +87,10 @@ class DeviceContext(ContextBase):
             parts.append(f"{_TOOLKITS.get(device.vendor, 'Toolkit')}: {device.toolkit}")
         return ". ".join(parts) + "."
 
-    @scope
-    def _current(self) -> Iterator[None]:
-        with use(self.place), kept_in_capture(self.stream):
-            yield
-
-    @entering
-    def __enter__(self) -> Self:
-        push_guard(self._current())
+    def _open(self, undo: memory.Undo) -> Self:
+        undo.enter(memory.use(self.place))
+        undo.enter(self.stream.kept_in_capture())
         return self
-
-    @uninterrupted
-    def __exit__(self, *exception: object) -> None:
-        pop_guard()
 
     def __repr__(self) -> str:
         return f"<DeviceContext of {self.place}>"

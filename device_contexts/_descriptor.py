@@ -3,28 +3,17 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import attrs
 
 import memory
 from device_contexts import _descriptor_text
-from device_contexts._current import current_place, info
 from device_contexts._pool import get
-from memory.interface.internals import (
-    WITH_STACKLEVEL,
-    interruptible,
-    map_leaves,
-    places,
-    processor,
-    scope,
-    use,
-)
+from memory import PlaceLike, current_place, places
+from memory import device_info as info
 
-if TYPE_CHECKING:
-    from memory.interface.internals import PlaceLike
-
+_HOST_KINDS = ("cpu", "pinned", "shared")
 _warned: set[tuple[DeviceDescriptor, str]] = set()
 
 
@@ -100,29 +89,31 @@ class DeviceDescriptor:
             return f"{device.place} is {device.name}, and {better.place} is {self.name} itself"
         return None
 
-    @scope
-    def activate(self, *inputs: Any) -> Iterator[tuple[Any, ...]]:
+    def activate(self, *inputs: Any) -> memory.Scope[tuple[Any, ...]]:
         """Switch to a fitting device, and give the inputs on it: `with d.activate(x) as (x,):`.
 
         Tensors and Buffers are moved, also inside lists, tuples and dicts. A switch warns once.
         """
-        reason = interruptible(self.switch_required)
-        target = current_place() if reason is None else self.resolve()
-        if reason is not None and (self, reason) not in _warned:
-            _warned.add((self, reason))
-            warnings.warn(
-                f"switching to {target}: {reason}", RuntimeWarning, stacklevel=WITH_STACKLEVEL
-            )
-        with use(target):
-            yield interruptible(_moved, inputs, target)
+
+        def switch(undo: memory.Undo) -> tuple[Any, ...]:
+            reason = self.switch_required()
+            target = current_place() if reason is None else self.resolve()
+            if reason is not None and (self, reason) not in _warned:
+                _warned.add((self, reason))
+                # Above this function stand the scope's two, and then the `with` statement.
+                warnings.warn(f"switching to {target}: {reason}", RuntimeWarning, stacklevel=4)
+            undo.enter(memory.use(target))
+            return _moved(inputs, target)
+
+        return memory.Scope(switch)
 
     @property
     def _for_host(self) -> bool:
-        return processor(self.kind) == "cpu"
+        return self.kind in _HOST_KINDS
 
     def _same_side(self, place: memory.Place) -> bool:
         """Asking an accelerator for its properties starts its driver, which a host's need not."""
-        return (processor(place.kind) == "cpu") == self._for_host
+        return place.is_host == self._for_host
 
     def _fits(self, device: memory.DeviceInfo) -> bool:
         return (device.vendor, device.architecture) == (self.vendor, self.architecture)
@@ -137,6 +128,7 @@ def _describe(device: DeviceDescriptor | memory.DeviceInfo) -> str:
 
 def _moved(inputs: tuple[Any, ...], place: memory.Place) -> tuple[Any, ...]:
     import torch
+    from torch.utils._pytree import tree_map_only
 
     def move(value: torch.Tensor | memory.Buffer) -> torch.Tensor | memory.Buffer:
         source = memory.place_of(value)
@@ -145,7 +137,9 @@ def _moved(inputs: tuple[Any, ...], place: memory.Place) -> tuple[Any, ...]:
         if isinstance(value, memory.Buffer):
             return value.to(place)
         context = get(place)
-        simulated = any(memory.get_backend(end)._owns_all_tensors for end in (source, place))
+        simulated = any(
+            not end.is_host and memory.get_backend(end).host_visible for end in (source, place)
+        )
         if value.device != context.device and not simulated:
             return value.to(context.device)
         # To torch both are the CPU, so `to` would leave it where it is, or not wait for its stream.
@@ -154,5 +148,5 @@ def _moved(inputs: tuple[Any, ...], place: memory.Place) -> tuple[Any, ...]:
         context.stream.synchronize()
         return target.copy_(value)
 
-    moved: tuple[Any, ...] = map_leaves((torch.Tensor, memory.Buffer), move, inputs)
+    moved: tuple[Any, ...] = tree_map_only((torch.Tensor, memory.Buffer), move, inputs)
     return moved

@@ -7,8 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import memory
-from device_contexts._current import info
-from memory.interface.internals import Dispatcher, clear_with, is_torch_tensor, processor
+from device_contexts._calls import Dispatcher
 
 F = TypeVar("F", bound=Callable[..., Any])
 _MOST_SPELLINGS = 256
@@ -76,21 +75,26 @@ class DispatchStub(Dispatcher):
             self._functions.update(dict.fromkeys(targets, function))
             if any(details):
                 if not self._detailed:
-                    clear_with(self._known, "device_info")
+                    memory.MemoryUtils.instance().watch(self._forget_devices, "device_info")
                 self._detailed.update(target.kind for target in targets)
             self._forget()
             return function
 
         return add
 
+    def _forget_devices(self) -> None:
+        self._forget()
+
     def _choose(self, *args: Any) -> Callable[..., Any]:
         if not args:
             raise memory.InvalidTypeError(f"{self.name} needs a place or a tensor, by position")
         kind, key = _kind_and_key(args[0])
+        if key is not args[0]:
+            self._memory_types.add(type(args[0]))
         matches, lasting = [_Target(kind)], True
         if kind in self._detailed:
             place = memory.Place.of("cpu" if kind == "cpu" else key)
-            device, lasting = info(place), place.index is not None
+            device, lasting = memory.device_info(place), place.index is not None
             vendors, architectures = (device.vendor.lower(), ""), (device.architecture.lower(), "")
             matches = [_Target(kind, v, a) for a in architectures for v in vendors]
         function = next(
@@ -120,19 +124,20 @@ def _name(what: str, value: str | None) -> str:
 
 
 def _kind_of(place: memory.Place) -> str:
-    return processor(place.kind)
+    return "cpu" if place.is_host else place.kind
 
 
 def _kind_and_key(first: Any) -> tuple[str, Any]:
     """Its kind of device, and what the native call path will look it up by."""
-    if is_torch_tensor(first):
-        if not first.is_cpu:
-            return first.device.type, first.device
-        place = memory.place_of(first)
-        return _kind_of(place), place
-    if isinstance(first, memory.Allocation | memory.View):
-        return _kind_of(first.place), first.place
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(first, torch.device):
         return first.type, first
+    if isinstance(first, memory.Allocation | memory.View) or (
+        torch and isinstance(first, torch.Tensor)
+    ):
+        try:
+            place = memory.device_of(first)
+        except memory.PlaceError:  # a kind of torch's alone, such as meta
+            return str(first.device.type), first.device  # type: ignore[union-attr]
+        return place.kind, place
     return _kind_of(memory.Place.of(first)), first

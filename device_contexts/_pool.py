@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+import numbers
+from collections.abc import Iterable
+from typing import Any
 
 import memory
 from device_contexts._context import DeviceContext
-from device_contexts._current import remember
-from memory.interface.internals import check_priority, choice, clear_with, current_place
-
-if TYPE_CHECKING:
-    from memory.interface.internals import PlaceLike
+from memory import PlaceLike, current_place
 
 
 class DeviceContextPool:
@@ -27,7 +24,7 @@ class DeviceContextPool:
         own_stream: bool = False,
         stream_priority: int = 0,
     ) -> None:
-        self._own_stream, self._priority = own_stream, check_priority(stream_priority)
+        self._own_stream, self._priority = own_stream, stream_priority
         self._cells: dict[memory.Place, memory.ContextCell[DeviceContext]] = {}
         self._fixed = places is not None
         self._emplace(places or ())
@@ -56,13 +53,10 @@ class DeviceContextPool:
         return f"<DeviceContextPool of {served}{'' if self._fixed else ' so far'}>"
 
 
-# The shared pool under its own key, and its contexts by the callers' spellings.
-_shared: dict[Any, Any] = clear_with({}, "emplace_device_contexts")
+# The shared pool under its own key, and its contexts by the spellings that always mean them.
+_shared: dict[Any, Any] = {}
 _POOL = object()
-# By the thread's chosen back end: how to read its current index, and the contexts by index.
-_current: dict[Any, tuple[Callable[[], int], dict[Any, DeviceContext]]] = clear_with(
-    {}, "emplace_device_contexts", "current_place", "device_info"
-)
+memory.MemoryUtils.instance().watch(_shared.clear, "emplace_device_contexts")
 
 
 def get(place: PlaceLike | int | None = None) -> DeviceContext:
@@ -71,24 +65,33 @@ def get(place: PlaceLike | int | None = None) -> DeviceContext:
     An int is an index of the current accelerator's kind: `device_contexts.get(1)`.
     """
     try:
-        if place is None:
-            current_index, by_index = _current[choice.backend]
-            return by_index[current_index()]
-        context: DeviceContext = _shared[place]
+        context: DeviceContext = _shared[current_place() if place is None else place]
         return context
-    except (KeyError, TypeError, RuntimeError):  # the last from a driver in a forked child
+    except (KeyError, TypeError, memory.NotInitializedError):
         pass
     return _look_up(place)
 
 
 def _look_up(place: PlaceLike | int | None) -> DeviceContext:
-    table = memory.MemoryUtils.instance()
-    if not table.initialized:
+    if not memory.is_initialized():
         raise memory.NotInitializedError("device_contexts.get() was called before memory.init()")
     pool: DeviceContextPool = _shared.get(_POOL) or _shared.setdefault(_POOL, DeviceContextPool())
     context = pool.get(place)
-    remember(_shared, place, context)
-    if place is None and getattr(table.current_place, "_follows_choice", False):
-        reader = context._backend._index_reader()
-        _current.setdefault(choice.backend, (reader, {}))[1][context.place.index] = context
+    _shared[context.place] = context
+    is_fixed = (
+        not isinstance(place, numbers.Integral | int | None)
+        and memory.Place.of(place) is context.place
+    )
+    if is_fixed and len(_shared) < 1024:
+        _shared[place] = context
     return context
+
+
+def freest(kind: str | None = None) -> memory.Place:
+    """The place of a kind that has the most headroom: `device_contexts.get(freest())`.
+
+    The kind defaults to the current accelerator's. Of equals, the lowest index wins.
+    """
+    first = memory.current_place(0 if kind is None else memory.Place(kind, 0))
+    same_kind = [place for place in memory.places() if place.kind == first.kind]
+    return max(same_kind, key=memory.headroom) if len(same_kind) > 1 else first

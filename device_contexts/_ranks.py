@@ -9,13 +9,10 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 import memory
-from device_contexts._current import current_place
-from memory.interface.internals import Record, format_size, places, set_current
+from memory import PlaceLike, Record, current_place, format_size, places, set_current
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
-
-    from memory.interface.internals import PlaceLike
 
 
 def set_rank_place(kind: str | None = None) -> memory.Place:

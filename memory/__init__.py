@@ -1,20 +1,22 @@
 """One memory layer for frameworks built on PyTorch. Start with `memory.init()`.
 
-The names in `__all__` are public, as is `memory.testing`. Imports point one way, down this list:
+The names in `__all__` are public, as is `memory.testing`. Imports point down this list:
 
-    cli/           one module for each command
-    _descendant.py  sets the library up under `run`, and in the processes below a job
-    _lifecycle.py  init and shutdown, which load the rest
-    bootstrap.py   fills the table; the one module that knows both sides
-    tracing/       recording, trace files, the report, replay
-    integrations/  what plugs into torch, NumPy, multiprocessing and DataLoader
-    services/      what stands behind the slots: copies, counters, tags, limits, contexts, the job
+    cli/, testing/, ext/   the commands; for users' tests; for other projects
+    report/        offline: reading a trace, its findings, the page, replay
+    job/           a process and its descendants, counted and limited together
+    recording/     what runs in a program while it is recorded
+    loader/        DataLoader batches
+    shared/        the place `shared`, and its messages
+    hooks/         install(): ordinary tensors and arrays on our pools
+    --- the core. The features above load on first use, and only bootstrap.py names them ---
+    _lifecycle.py, bootstrap.py   init and shutdown; filling the table
+    services/      what stands behind the slots, and their defaults
     allocators/    the facade, an arena for each place, and a class for each strategy
     backends/      a class for each kind of place
     interface/     Place, the table and its functions, Buffer, streams, Backend, records
-    _native/       the handles, and the pool with its page sources, counters and hooks
-    _errors.py     the exceptions, which the handles raise too
-    _torch_private.py  every private name of torch's that is used
+    _native/       the handles, and the pool
+    _shims/, _patches.py, _torch_private.py   all that reaches into other libraries
 
 Importing it loads the interface and the handles, and neither torch nor any allocator.
 """
@@ -34,8 +36,9 @@ from memory._errors import (
     UnsupportedError,
 )
 from memory._lifecycle import init, is_initialized, shutdown
-from memory._native.handles import Allocation, View
-from memory.interface.backend import Backend, Span, register_backend
+from memory._native.handles import Allocation, View, device_of, empty
+from memory._native.signals import Undo
+from memory.interface.backend import AddressRange, Backend, Span, register_backend
 from memory.interface.buffer import Buffer
 from memory.interface.functions import (
     add_reclaimer,
@@ -44,6 +47,7 @@ from memory.interface.functions import (
     check,
     copy,
     counter,
+    current_place,
     device_info,
     emplace_device_contexts,
     get_backend,
@@ -56,11 +60,13 @@ from memory.interface.functions import (
     last_oom,
     measure,
     place_of,
+    places,
     prometheus_collector,
     record,
     record_stream,
     release,
     reset_peak,
+    set_current,
     set_limit,
     snapshot,
     stat_current,
@@ -70,8 +76,8 @@ from memory.interface.functions import (
     tag_stats,
     uninstall,
     usage,
+    use,
 )
-from memory.interface.internals import publish as _publish
 from memory.interface.options import SimDevice
 from memory.interface.place import Place, PlaceLike
 from memory.interface.protocols import (
@@ -87,15 +93,20 @@ from memory.interface.records import (
     DeviceInfo,
     JobStats,
     ProcessStats,
+    Record,
     Refusal,
     Stats,
     TagStats,
     Usage,
 )
+from memory.interface.signals import Scope
+from memory.interface.sizes import format_size
+from memory.interface.slots import MemoryMethods
 from memory.interface.streams import Event, Stream, StreamLike
-from memory.interface.table import MemoryMethods, MemoryUtils
+from memory.interface.table import MemoryUtils
 
 __all__ = [
+    "AddressRange",
     "Allocation",
     "Allocator",
     "AllocatorFacade",
@@ -123,7 +134,9 @@ __all__ = [
     "PlaceError",
     "PlaceLike",
     "ProcessStats",
+    "Record",
     "Refusal",
+    "Scope",
     "SimDevice",
     "Span",
     "StateError",
@@ -132,6 +145,7 @@ __all__ = [
     "StreamLike",
     "TagStats",
     "Trace",
+    "Undo",
     "UnsupportedError",
     "Usage",
     "View",
@@ -141,8 +155,12 @@ __all__ = [
     "check",
     "copy",
     "counter",
+    "current_place",
     "device_info",
+    "device_of",
     "emplace_device_contexts",
+    "empty",
+    "format_size",
     "get_backend",
     "get_limit",
     "headroom",
@@ -155,12 +173,14 @@ __all__ = [
     "last_oom",
     "measure",
     "place_of",
+    "places",
     "prometheus_collector",
     "record",
     "record_stream",
     "register_backend",
     "release",
     "reset_peak",
+    "set_current",
     "set_limit",
     "shutdown",
     "snapshot",
@@ -171,6 +191,14 @@ __all__ = [
     "tag_stats",
     "uninstall",
     "usage",
+    "use",
 ]
 
-_publish(globals())
+# So that a pickle still loads after a module has moved. A compiled class cannot be changed.
+for _each in map(globals().get, __all__):
+    if (
+        isinstance(_each, type)
+        and _each.__module__.startswith(f"{__name__}.")
+        and "_native" not in _each.__module__
+    ):
+        _each.__module__ = __name__

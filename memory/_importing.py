@@ -6,10 +6,31 @@ job/startup/sitecustomize.py loads this file alone, so it imports nothing of our
 from __future__ import annotations
 
 import importlib.util
+import operator
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from typing import Any
+
+
+class _Loader:
+    """It stands in a spec only until the module runs, and leaves the real loader as it is."""
+
+    def __init__(self, real: Any) -> None:
+        self._real = real
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ([self._real], 0)
+
+    def exec_module(self, module: Any) -> None:
+        name = module.__spec__.name
+        module.__spec__.loader = module.__loader__ = self._real
+        self._real.exec_module(module)
+        for function in _finder.waiting.pop(name, ()):
+            function()
 
 
 class _Finder:
@@ -26,15 +47,7 @@ class _Finder:
         finally:
             self._searching.discard(name)
         if spec is not None and spec.loader is not None:
-            execute = spec.loader.exec_module
-
-            def execute_and_call(module: ModuleType) -> None:
-                execute(module)
-                if module.__name__ == name:
-                    for function in self.waiting.pop(name, ()):
-                        function()
-
-            spec.loader.exec_module = execute_and_call  # type: ignore[method-assign]
+            spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
         return spec
 
 

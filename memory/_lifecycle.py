@@ -1,6 +1,6 @@
 """Filling and emptying the table."""
 
-from typing import Unpack
+from typing import Any, Unpack
 
 from memory.interface.options import InitOptions
 from memory.interface.table import table_lock, utils
@@ -27,13 +27,13 @@ def is_initialized() -> bool:
     return utils.initialized
 
 
-def init_unasked() -> None:
+def init_unasked(**options: Any) -> None:
     """For a program that has not asked for it yet, and whose own `init` must still succeed."""
     with table_lock():
         if not utils.initialized:
             from memory.bootstrap import standard_methods
 
-            utils.init(standard_methods({}, unasked=True))
+            utils.init(standard_methods(options, unasked=True))
 
 
 def shutdown() -> None:

@@ -7,8 +7,6 @@ its docstring says otherwise.
 from __future__ import annotations
 
 import contextlib
-import functools
-import importlib
 import inspect
 from collections.abc import Callable, Iterator
 from types import CodeType
@@ -77,15 +75,6 @@ def allocator_segments(kind: str) -> list[dict[str, Any]]:
     return list(getattr(_native(), f"_{kind}_memorySnapshot")(None)["segments"])
 
 
-def wrap_cuda_sharing(share: Callable[[Any, Any], tuple[Any, ...]]) -> None:
-    """Have `share(storage, original)` describe a storage for another process."""
-    import torch
-
-    storage: Any = torch.UntypedStorage
-    original = storage._share_cuda_
-    storage._share_cuda_ = lambda self: share(self, original)
-
-
 def record_stream_below(keys: Any, tensor: Any, stream: Any) -> None:
     """torch's own kernel, for one that stands at the dispatch key BackendSelect."""
     import torch
@@ -96,10 +85,6 @@ def record_stream_below(keys: Any, tensor: Any, stream: Any) -> None:
 
 def has_storage(tensor: object) -> bool:
     return bool(_native()._has_storage(tensor))
-
-
-def new_storage(cls: type, *args: Any, **options: Any) -> Any:
-    return _native().StorageBase.__new__(cls, *args, **options)
 
 
 class TensorCalls:
@@ -123,33 +108,11 @@ class TensorCalls:
         self.saved_prefix = "_raw_saved_"
 
 
-def before_copying_storages(prepare: Callable[[Any], None]) -> None:
-    """Have `prepare(tensor)` called before its whole storage is pickled, saved or deep-copied."""
-    import torch
-
-    def wrapped(original: Callable[..., object]) -> Callable[..., object]:
-        @functools.wraps(original)
-        def method(self: Any, *args: Any, **options: Any) -> object:
-            prepare(self)
-            return original(self, *args, **options)
-
-        return method
-
-    for name in ("__reduce_ex__", "__deepcopy__"):
-        setattr(torch.Tensor, name, wrapped(getattr(torch.Tensor, name)))
-
-
 @contextlib.contextmanager
 def without_modes() -> Iterator[None]:
     """Keeps the user's function and dispatch modes away from our own operators."""
     with _native().DisableTorchFunction(), _native()._DisableTorchDispatch():
         yield
-
-
-def map_leaves(types: tuple[type, ...], function: Callable[[Any], Any], tree: Any) -> Any:
-    from torch.utils._pytree import tree_map_only
-
-    return tree_map_only(types, function, tree)
 
 
 def can_swap_storages() -> bool:
@@ -160,19 +123,6 @@ def can_swap_storages() -> bool:
 def swap_storages(first: Any, second: Any) -> None:
     """Exchanges their memory. See `can_swap_storages`."""
     first._swap_data_ptr_(second)
-
-
-def worker_loop() -> Callable[..., None]:
-    """What a DataLoader's worker runs. Its third and fourth arguments are its two queues."""
-    from torch.utils.data._utils import worker
-
-    return worker._worker_loop
-
-
-def set_worker_loop(function: Any) -> None:
-    from torch.utils.data._utils import worker
-
-    worker._worker_loop = function
 
 
 def worker_failure() -> Any:
@@ -231,45 +181,12 @@ def compiles_one_graph() -> bool:
     return bool(tracer.one_graph or tracer.error_on_graph_break)
 
 
-GRAPH_CACHE = "torch._functorch._aot_autograd.autograd_cache"
-
-
-def _graph_inputs() -> list[Any]:
+def graph_inputs() -> list[Any]:
     """Of the graph that this thread is compiling. Each has the real value as `example`."""
     from torch._dynamo.symbolic_convert import tls
 
     tracer = getattr(tls, "current_tx", None)
     return [] if tracer is None else list(tracer.output.graphargs)
-
-
-def extend_graph_cache_key(describe: Callable[[list[Any]], object]) -> None:
-    """Have what it says of a graph's inputs, if anything, count in the key of torch's cache."""
-    details = importlib.import_module(GRAPH_CACHE).AOTAutogradCacheDetails
-    original = details.__init__
-
-    @functools.wraps(original)
-    def init(self: Any, *args: Any, **options: Any) -> None:
-        original(self, *args, **options)
-        if description := describe(_graph_inputs()):
-            self._memory_inputs = description
-
-    details.__init__ = init
-
-
-def after_compiling_aliases(function: Callable[[list[Any]], None]) -> None:
-    """Have it called with a graph's inputs if that writes to some that overlap, cached or not."""
-    from torch._functorch._aot_autograd import runtime_wrappers
-
-    wrapper: Any = runtime_wrappers.AOTSyntheticBaseWrapper
-    original = wrapper.post_compile
-
-    @functools.wraps(original)
-    def post_compile(self: Any, *args: Any, **options: Any) -> object:
-        if self.needs_post_compile:
-            function(_graph_inputs())
-        return original(self, *args, **options)
-
-    wrapper.post_compile = post_compile
 
 
 def guard_result(graph_input: Any, *methods: str) -> None:

@@ -1,80 +1,45 @@
-"""Fills the table with the standard implementation."""
+"""Fills the table with the standard implementation. A feature is imported at its first use."""
 
 from __future__ import annotations
 
 import atexit
-import ctypes
-import functools
-import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
-from memory._errors import BackendError
-from memory._native.devices import DeviceCopies
-from memory._native.handles import Allocation, Copier, on_first_export, set_shim_loader
+from memory._native.handles import Allocation
 from memory._native.pool import Router
 from memory.allocators.arenas import Arenas
 from memory.allocators.facade import Facade
 from memory.backends import pending
-from memory.ext.prometheus import Collector
-from memory.hooks.installation import Hooks
+from memory.backends.devices import Devices
+from memory.interface.backend import Backend
 from memory.interface.options import Options
-from memory.interface.place import CPU, SHARED, PlaceLike
+from memory.interface.place import CPU, PlaceLike
+from memory.interface.protocols import Trace, WithBlock
+from memory.interface.records import JobStats
+from memory.interface.slots import MemoryMethods
 from memory.interface.streams import StreamLike
-from memory.interface.table import MemoryMethods, require_interpreter_lock
-from memory.job.figures import job_stats
-from memory.job.membership import TableJob
-from memory.recording import traces
-from memory.services.block_streams import Ordering
+from memory.interface.table import require_interpreter_lock, table_lock
 from memory.services.buffer_growth import Growth
-from memory.services.contexts import Contexts
 from memory.services.copying import Copies
 from memory.services.counters import Counters, last_oom
+from memory.services.defaults import device_slots
 from memory.services.reservation import Reservations
 from memory.services.tags import Budgets, tagged
-from memory.shared.sharing import SharedPlace, set_table_place
 
-
-def _load_tensor_shim() -> int:
-    from memory._shims import shim
-
-    try:
-        table = shim.load(shim.TENSORS).dm_tensors
-    except BackendError as error:
-        text = f"tensors on this library's blocks will be several times slower to make: {error}"
-        warnings.warn(text, RuntimeWarning, 2)
-        return 0
-    table.restype = ctypes.c_void_p
-    return int(table())
-
-
-def _guard_compiled_aliases() -> None:
-    from memory._native import compiled_aliases
-
-    compiled_aliases.enable()
-
-
-set_shim_loader(_load_tensor_shim)
-on_first_export(_guard_compiled_aliases)
-
-
-def _send_by_reference() -> None:
-    from memory.shared import reductions
-
-    reductions.enable()
+if TYPE_CHECKING:
+    from memory.hooks.installation import Hooks
+    from memory.job.membership import TableJob
 
 
 def standard_methods(given: Mapping[str, Any], unasked: bool = False) -> MemoryMethods:
     require_interpreter_lock()  # before anything is set up
-    arenas = Arenas(Options.from_environment(given))
-    arenas.when_opened[SHARED] = _send_by_reference
-    devices = arenas.devices
-    facade, counters, ordering = Facade(arenas), Counters(arenas), Ordering(devices)
-    hooks, budgets = Hooks(arenas, facade), Budgets()
-    job = TableJob(lambda: counters.usage(CPU).total)
-    job.apply(arenas.options, sets_limit=arenas.options.job_limit is not None)
-    shared = SharedPlace(arenas, facade)
-    set_table_place(shared)
+    options = Options.from_environment(given)
+    devices = Devices(options.sim_devices, {"shared": _open_shared})
+    arenas = Arenas(options, devices)
+    facade, counters, budgets = Facade(arenas), Counters(arenas), Budgets()
+    features = _Features(facade)
+    features.apply_job_options(sets_limit=options.job_limit is not None)
     budgets.take_over_early_limits()
 
     def alloc(
@@ -88,64 +53,123 @@ def standard_methods(given: Mapping[str, Any], unasked: bool = False) -> MemoryM
 
     def configure(**options: Any) -> None:
         arenas.configure(options, even_in_use=unasked)
-        job.apply(arenas.options, sets_limit="job_limit" in options)
+        features.apply_job_options(sets_limit="job_limit" in options)
         facade.routes.clear()
         counters.routes.clear()
         # These are process-wide, and another table may have had them meanwhile.
         arenas.get(CPU).strategy.activate()
-        hooks.switch()
+        if features.hooks is not None:
+            features.hooks.switch()
         budgets.switch(True)
-        set_table_place(shared)
 
     def close() -> None:
         atexit.unregister(arenas.faults)
         arenas.faults()
-        hooks.uninstall()
-        job.close()
+        features.uninstall()
+        if features.job is not None:
+            features.job.close()
         budgets.switch(False)
-        set_table_place(None)
         pending.poll()
         arenas.close()
 
     atexit.register(arenas.faults)  # under the debug option, looking for faults prints them
     return MemoryMethods(
-        allocator_facade=lambda: facade,
+        **device_slots(devices, copies, facade.get_following),
         alloc=fast_alloc,
-        add_reclaimer=facade.reclaimers.add,
+        allocator_facade=lambda: facade,
         release=facade.release,
-        set_limit=arenas.set_limit,
-        get_limit=arenas.get_limit,
-        copy=Copier(DeviceCopies(copies, pending.poller()).route).copy,
-        record_stream=ordering.record_stream,
-        in_same_stream=ordering.in_same_stream,
         stat_current=router.stat_current,
         stat_peak=router.stat_peak,
         reset_peak=counters.reset_peak,
         counter=counters.counter,
         stats=counters.stats,
         measure=counters.measure,
-        usage=counters.usage,
+        headroom=counters.headroom,
+        set_limit=arenas.set_limit,
+        get_limit=arenas.get_limit,
+        add_reclaimer=facade.reclaimers.add,
+        last_oom=last_oom,
         tag=budgets.tag,
         tag_stats=counters.tag_stats,
-        record=functools.partial(traces.Recording, arenas),
-        snapshot=functools.partial(traces.snapshot, arenas),
-        check=arenas.check,
-        install=hooks.install,
-        uninstall=hooks.uninstall,
-        init_devices=devices.init_devices,
-        device_info=devices.info,
-        get_backend=devices.get_backend,
-        emplace_device_contexts=Contexts(devices, facade).emplace,
-        places=devices.places,
-        current_place=devices.current_place,
-        set_current=devices.set_current,
-        use=devices.use,
-        configure=configure,
-        close=close,
         grow_buffer=Growth(arenas, facade, fast_alloc).grow_buffer,
         reserve_buffer=Reservations(arenas, facade, copies).reserve_buffer,
-        headroom=counters.headroom,
-        last_oom=last_oom,
-        job_stats=job_stats,
-        prometheus_collector=functools.partial(Collector, arenas, counters),
+        install=features.install,
+        uninstall=features.uninstall,
+        record=features.record,
+        snapshot=features.snapshot,
+        check=arenas.check,
+        job_stats=_job_stats,
+        prometheus_collector=_prometheus_collector,
+        configure=configure,
+        close=close,
     )
+
+
+class _Features:
+    def __init__(self, facade: Facade) -> None:
+        self._facade, self._arenas = facade, facade.arenas
+        self.hooks: Hooks | None = None
+        self.job: TableJob | None = None
+
+    def install(
+        self,
+        *,
+        torch: bool = True,
+        numpy: bool = True,
+        devices: bool = False,
+        loaders: bool = False,
+    ) -> WithBlock:
+        from memory.hooks.installation import Hooks
+
+        with table_lock():
+            hooks = self.hooks = self.hooks or Hooks(self._facade, _loader_switch)
+        return hooks.install(torch, numpy, devices, loaders)
+
+    def uninstall(self) -> None:
+        if self.hooks is not None:
+            self.hooks.uninstall()
+
+    def record(self, *, stacks: bool = False, max_events: int = 1_000_000) -> Trace:
+        from memory.recording.traces import Recording
+
+        return Recording(self._arenas, stacks=stacks, max_events=max_events)
+
+    def snapshot(self) -> dict[str, Any]:
+        from memory.recording.traces import snapshot
+
+        return snapshot(self._arenas.opened())
+
+    def apply_job_options(self, sets_limit: bool) -> None:
+        options = self._arenas.options
+        if self.job is None and (options.job or sets_limit):
+            from memory.job.membership import TableJob
+
+            self.job = TableJob(lambda: self._arenas.get(CPU).backend.usage(0).total)
+        if self.job is not None:
+            self.job.apply(options, sets_limit)
+
+
+def _prometheus_collector() -> Any:
+    from memory.ext.prometheus import Collector
+
+    return Collector()
+
+
+def _open_shared() -> Backend:
+    from memory.shared import reductions
+    from memory.shared.place import SharedBackend
+
+    reductions.enable()
+    return SharedBackend()
+
+
+def _loader_switch() -> Callable[[bool], None]:
+    from memory.loader.workers import switch
+
+    return switch
+
+
+def _job_stats() -> JobStats:
+    from memory.job.figures import job_stats
+
+    return job_stats()

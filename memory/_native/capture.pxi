@@ -21,6 +21,10 @@ cdef class Ring:
             core.end_stack_use()
         self.stacks = False
 
+    def stop(self):
+        core.stop_ring(self.c)
+        self.end_stacks()
+
     def __dealloc__(self):
         self.end_stacks()
         if self.c != NULL:

@@ -7,21 +7,23 @@ or in the key of its cache.
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from typing import Any
 
-from memory import _torch_private
+from memory import _patches, _torch_private
 from memory._importing import when_imported
 from memory._native.handles import is_torch_tensor, locate
 
 
+@functools.cache
 def enable() -> None:
-    when_imported(_torch_private.GRAPH_CACHE, _patch)
+    when_imported(_patches.GRAPH_CACHE, _patch)
 
 
 def _patch() -> None:
-    _torch_private.extend_graph_cache_key(_layouts)
-    _torch_private.after_compiling_aliases(_add_guards)
+    _patches.GRAPH_CACHE_KEY.apply(_extend_key)
+    _patches.COMPILED_ALIASES.apply(_add_guards)
 
 
 def _aliases(inputs: list[Any]) -> list[list[int]]:
@@ -34,16 +36,22 @@ def _aliases(inputs: list[Any]) -> list[list[int]]:
     return [positions for positions in by_storage.values() if len(positions) > 1]
 
 
-def _layouts(inputs: list[Any]) -> str:
+def _extend_key(original: Any, details: Any, /, *args: Any, **options: Any) -> None:
+    original(details, *args, **options)
+    inputs = _torch_private.graph_inputs()
     groups = [[(at, inputs[at].example) for at in positions] for positions in _aliases(inputs)]
-    return "".join(
-        f"{[(at, x.storage_offset(), x.untyped_storage().nbytes()) for at, x in group]}"
-        for group in groups
-    )
+    if groups:
+        details._memory_inputs = "".join(
+            f"{[(at, x.storage_offset(), x.untyped_storage().nbytes()) for at, x in group]}"
+            for group in groups
+        )
 
 
-def _add_guards(inputs: list[Any]) -> None:
+def _add_guards(original: Any, wrapper: Any, /, *args: Any, **options: Any) -> Any:
+    """It is called for a cached graph too."""
+    inputs = _torch_private.graph_inputs() if wrapper.needs_post_compile else []
     for positions in _aliases(inputs):
         for position in positions:
             _torch_private.guard_result(inputs[position], "storage_offset")
             _torch_private.guard_result(inputs[position], "untyped_storage", "nbytes")
+    return original(wrapper, *args, **options)

@@ -59,3 +59,4 @@ cdef class Poller:
 
 
 include "copies.pxi"
+include "virtual_memory.pxi"

@@ -4,10 +4,6 @@ cimport cython
 from cpython.object cimport Py_TYPE, PyObject
 from libcpp.vector cimport vector
 
-from memory._native.handles cimport (
-    Handle, cpu_tensors_may_be_on_devices, is_cpu_tensor, is_plain_tensor,
-)
-
 cdef extern from "Python.h":
     ctypedef struct TypeObject "PyTypeObject":
         unsigned long tp_flags
@@ -15,7 +11,6 @@ cdef extern from "Python.h":
     const unsigned long Py_TPFLAGS_HAVE_VECTORCALL
     Py_ssize_t PyVectorcall_NARGS(size_t)
     object PyObject_Vectorcall(object, PyObject**, size_t, PyObject*)
-    Py_hash_t PyObject_HashNotImplemented(object) except -1
     PyObject* find_item "PyDict_GetItemWithError"(object, object) except? NULL
 
 
@@ -120,41 +115,28 @@ cdef class ThreadIndex:
         thread_indices[self.position] = index
 
 
-cdef class Dispatcher:
-    """Calls the function remembered for its first argument, or else the one from `_choose`."""
+@cython.final
+cdef class CurrentPlace:
+    """The slot `current_place`. It asks `find` all that it has not been told to remember."""
 
-    cdef void* vectorcall
-    cdef readonly dict _known  # a place as spelled, or a device -> function
-    cdef object for_cpu  # the function for CPU tensors, once it has been chosen
+    cdef object choice, find
+    cdef dict known  # by the thread's chosen back end: how to read its index, and the places
 
-    def __cinit__(self):
-        self._known = {}
-        if type(self).__call__ is Dispatcher.__call__:
-            enable_vectorcall(self, &self.vectorcall, <void*>forward)
+    def __init__(self, choice, find):
+        self.choice, self.find, self.known = choice, find, {}
 
-    def __call__(self, *args, **kwargs):
-        return self._choose(*args[:1])(*args, **kwargs)
+    def remember(self, read_index, place):
+        self.known.setdefault(self.choice.backend, (read_index, {}))[1][place.index] = place
 
-    def _forget(self):
-        self._known.clear()
-        self.for_cpu = None
+    def forget(self):
+        self.known = {}
 
-    cdef object function_for(self, first):
-        cdef PyObject* found = NULL
-        if is_plain_tensor(first):
-            if not is_cpu_tensor(first):
-                found = find_item(self._known, first.device)
-            elif not cpu_tensors_may_be_on_devices():
-                if self.for_cpu is None:
-                    self.for_cpu = self._choose(first)
-                return self.for_cpu
-        elif isinstance(first, Handle):
-            found = find_item(self._known, (<Handle>first).held().source.place)
-        elif Py_TYPE(first).tp_hash != PyObject_HashNotImplemented:
-            found = find_item(self._known, first)
-        return self._choose(first) if found == NULL else <object>found
-
-
-cdef object forward(Dispatcher self, PyObject** args, size_t count, PyObject* names):
-    function = self.function_for(<object>args[0]) if PyVectorcall_NARGS(count) else self._choose()
-    return PyObject_Vectorcall(function, args, count, names)
+    def current_place(self, place=None):
+        cdef PyObject* found = <PyObject*>NULL if place is not None else find_item(self.known, self.choice.backend)
+        if found != NULL:
+            read_index, places = <tuple>found
+            try:
+                return (<dict>places)[read_index()]
+            except (KeyError, RuntimeError):  # the last from a driver in a forked child
+                pass
+        return self.find(place)

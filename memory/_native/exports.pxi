@@ -59,22 +59,15 @@ cdef object bytes_for_dlpack(Handle handle):
     return unlisted_tensor(lease, lease.source, lease.address + handle.offset, handle.size, NULL)
 
 
-cdef list before_exports = []
-
-
-def on_first_export(function):
-    before_exports.append(function)
-
-
 cdef inline int prepare_export(Lease lease) except -1:
     cdef Source source = lease.source
     if not source.has_exported:
         import_torch()
-        while before_exports:
-            before_exports.pop()()
+        from memory._native import compiled_aliases
+        compiled_aliases.enable()
         if source.device.type != NO_DEVICE and shim() != NULL:
             device_allocator(source)
-        source.backend._prepare_exports()
+        source.backend._exports.prepare()
         source.has_exported = shim_tried or source.device.type == NO_DEVICE
     lease.note_export()
     return 0

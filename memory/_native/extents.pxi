@@ -150,7 +150,7 @@ cdef inline Extent new_extent(Lease lease, u64 origin, u64 start, u64 end):
     if lease.plain or origin or type(lease.owner) is not TorchAllocation:
         lease.unrecordable = True
         if lease.torch_orders or not lease.source.has_unrecordable:
-            lease.source.backend._note_unrecordable_export(lease)
+            lease.source.backend._exports.note_unrecordable(lease)
             lease.source.has_unrecordable = True
     return extent
 

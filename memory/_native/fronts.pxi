@@ -1,4 +1,4 @@
-# The hot methods of Buffer and DeviceContext, which are otherwise written in Python.
+# The hot calls of the interface, which is otherwise written in Python.
 
 
 @cython.no_gc_clear
@@ -22,23 +22,45 @@ cdef class BufferBase(Allocation):
         return tensor
 
 
-cdef class ContextBase:
-    def empty(self, shape, dtype=None):
-        """A tensor, of bytes by default, on a new block for this context's stream."""
-        cdef tuple dims = as_dims(shape)
-        cdef u64 nbytes = bytes_in(dims, dtype)
-        cdef Allocation own
-        stream = self._alloc_stream
-        if stream is None:
-            block = self._table.alloc(self.place, nbytes)
-        else:
-            block = self._table.alloc(self.place, nbytes, stream=stream)
-        if type(block) is Allocation:
-            own = <Allocation>block
-            if own.size == nbytes:
-                return own.make_tensor(dtype, dims, 0, nbytes, True)
-        return block.tensor(dtype, dims)
+cdef object table = None, place_of = None, CPU = None
+cdef dict device_places = {}  # by torch.device
 
-    def current_stream(self):
-        """This thread's current stream on this device."""
-        return self._read_stream()
+
+def know_interface(utils, place_of_memory, cpu):
+    global table, place_of, CPU
+    table, place_of, CPU = utils, place_of_memory, cpu
+
+
+@cython.embedsignature(True)
+@cython.embedsignature.format("clinic")
+def empty(place, shape, dtype=None, stream=None):
+    """A tensor, of bytes by default, on a new block: `memory.empty("cpu", (8, 8), torch.float16)`.
+
+    The block is for `stream`, and the tensor is safe on the current stream too.
+    """
+    cdef tuple dims = as_dims(shape)
+    cdef u64 nbytes = bytes_in(dims, dtype)
+    cdef Allocation block
+    if stream is None:
+        block = table.alloc(place, nbytes)
+    else:
+        block = table.alloc(place, nbytes, stream=stream)
+    return block.make_tensor(dtype, dims, 0, nbytes, True)
+
+
+@cython.always_allow_keywords(False)
+@cython.embedsignature(True)
+@cython.embedsignature.format("clinic")
+def device_of(value):
+    """`place_of`, but `cpu` for all host memory, and several times as quick. It is for dispatch."""
+    if is_plain_tensor(value):
+        if not is_cpu_tensor(value):
+            found = device_places.get(device := value.device)
+            return found or device_places.setdefault(device, CPU.of(device))
+        if not cpu_tensors_may_be_on_devices():
+            return CPU
+    elif isinstance(value, Handle):
+        source = (<Handle>value).held().source
+        return (<Source>source).place if (<Source>source).stream_ordered else CPU
+    place = place_of(value)
+    return CPU if place.is_host else place

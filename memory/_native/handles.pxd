@@ -2,7 +2,7 @@ cimport cython
 from libc.stdint cimport int64_t, uint32_t, uint64_t as u64
 
 
-cdef extern from "core/tensor_api.hpp" nogil:
+cdef extern from "_shims/tensor_api.hpp" nogil:
     const int64_t NO_STREAM "DM_NO_STREAM"
 
     ctypedef struct Device "dm_device":
@@ -76,6 +76,7 @@ cdef class Lease
 cdef class Source:
     cdef readonly object place, backend
     cdef readonly bint host_visible
+    cdef readonly bint has_shim_tensors  # on a device of torch's
     cdef bint stream_ordered, addressable
     cdef Device device  # of its tensors, if the shim can make them
     cdef void* allocator  # torch's for that device, once it has been needed
@@ -200,7 +201,3 @@ cdef u64 as_size(value, str name) except? 0
 cpdef str check_tag_name(name)
 cdef bint exiting() noexcept
 cdef bint has_foreign_copies() noexcept
-cdef void call_quietly(function, tuple args) noexcept
-cdef bint cpu_tensors_may_be_on_devices() noexcept
-cdef bint is_plain_tensor(value) noexcept
-cdef bint is_cpu_tensor(tensor) except -1

@@ -5,7 +5,7 @@ from cpython.buffer cimport (
     PyBUF_FORMAT, PyBUF_ND, PyBUF_WRITE, PyBuffer_FillInfo, PyBuffer_Release, PyObject_CheckBuffer,
     PyObject_GetBuffer,
 )
-from cpython.exc cimport PyErr_Clear, PyErr_SetInterrupt
+from cpython.exc cimport PyErr_Clear
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.memoryview cimport PyMemoryView_FromMemory
 from cpython.number cimport PyNumber_Index
@@ -21,6 +21,8 @@ from libcpp.set cimport set as ordered_set
 from libcpp.string cimport string
 from libcpp.vector cimport vector
 
+from memory._native.signals cimport call_back, call_quietly, hand_over
+
 import gc
 import os
 import re
@@ -28,7 +30,7 @@ import sys
 import threading
 import weakref
 
-from memory import _torch_private
+from memory import _patches, _torch_private
 from memory._errors import (
     BackendError, FreedError, InvalidTypeError, InvalidValueError, StateError, UnsupportedError,
 )
@@ -37,8 +39,6 @@ cdef extern from *:
     bint multiply_overflows "__builtin_mul_overflow"(long long, long long, long long*)
     Py_ssize_t references "Py_REFCNT"(PyObject*)
     bint is_running "Py_IsInitialized"() nogil
-    object PyObject_Call(object, object, PyObject*)
-    object PyMethod_New(object, object)
     int Py_AddPendingCall(int (*)(void*) except -1, void*)
     int PyGC_Disable()
     int PyGC_Enable()
@@ -49,7 +49,6 @@ cdef extern from "<malloc.h>":
 cdef extern from "core/numbers.hpp" namespace "dm":
     string format_size(u64)
 
-include "signals.pxi"
 include "lease.pxi"
 include "tensors.pxi"
 include "shim.pxi"
@@ -165,13 +164,29 @@ cdef class Handle:
             raise InvalidValueError(f"offset {start} in the block is not aligned for {dtype}")
         return self.make_tensor(dtype, dims, start, nbytes, False)
 
+    def span(self):
+        """The Span with which a back end's own kernel reaches these bytes. It holds the block.
+
+        Launch the kernel on the current stream, which is put behind earlier work on the block.
+        """
+        from memory.services.copying import span_of as describe
+
+        cdef Lease lease = self.live()
+        if lease.stream is None:
+            wait_on_host(lease, lease.address + self.offset, self.size, True)
+        else:
+            take_on_current_stream(lease)
+            if lease.queued is not None:
+                follow_copies(lease, lease.address + self.offset, self.size)
+        return describe(operand(self, "the handle"), lease.source.place, self.view())
+
     def __dlpack__(self, **options):
         cdef Lease lease = self.live()
         cdef u64 start = lease.address + self.offset
         tensor, backend = bytes_for_dlpack(self), lease.source.backend
         copies = copies_ahead(lease, start, self.size, True, None) if lease.queued else None
         with backend.use_device(lease.source.place.index or 0):  # torch exports only from there
-            return backend._export_dlpack(tensor, lease, copies or [], options)
+            return backend._exports.dlpack(tensor, lease, copies or [], options)
 
     def __dlpack_device__(self):
         if self.live().source.host_visible:
@@ -209,11 +224,11 @@ cdef class View(Handle):
     @property
     def __cuda_array_interface__(self):
         cdef Lease lease = self.held()
-        stream = lease.source.backend._cuda_stream_handle(lease.stream)
+        stream = lease.source.backend._exports.cuda_stream_handle(lease.stream)
         if stream is None:
             raise AttributeError(f"__cuda_array_interface__ is for cuda, not for {self.place}")
         self.live().note_export()
-        lease.source.backend._note_unknown_consumer(lease)
+        lease.source.backend._exports.note_unknown_consumer(lease)
         return {
             "version": 3,
             "shape": (self.size,),
@@ -230,6 +245,17 @@ cdef class Allocation(Handle):
 
     Example: `with memory.alloc("cpu", 1024) as block: ...`.
     """
+
+    @staticmethod
+    def wrap(source, *, on_free=None):
+        """A handle on the bytes of a contiguous tensor, a writable buffer or a DLPack exporter.
+
+        It keeps `source` until the last holder has gone and no stream uses the bytes, and then
+        calls `on_free()`. No counter or limit sees it. Example: `Allocation.wrap(bytearray(64))`.
+        """
+        from memory.services.wrapping import wrap
+
+        return wrap(source, on_free)
 
     def free(self):
         """Drop this handle's claim. Views and tensors keep theirs. A repeat is harmless."""
@@ -302,10 +328,6 @@ cdef class Allocation(Handle):
         """Tells autograd that tensors which it has saved from this block are no longer good."""
         note_overwritten(self.held(), 0, self.held().nbytes)
 
-    def _take_on_current_stream(self):
-        if self.held().stream is not None:
-            take_on_current_stream(self.held())
-
     def _set_size(self, nbytes):
         self.size = span_of(self.live().nbytes, 0, nbytes, "this block")
 
@@ -332,3 +354,4 @@ cpdef Allocation handle_at(u64 address):
 
 include "fronts.pxi"
 include "operands.pxi"
+include "wrapping.pxi"

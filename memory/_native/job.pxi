@@ -72,6 +72,15 @@ def read_job(bint fullest=False):
     }
 
 
+def job_headroom():
+    if set_job_limit(None, False) is None:
+        return core.UNLIMITED
+    job = read_job()
+    if job["limit"] is None:
+        return core.UNLIMITED
+    return max(job["limit"] - job["used"] + job["cached"] - (4 << 20), 0)
+
+
 def open_journal(int descriptor, str name):
     """Takes over a descriptor of an empty file or of a journal, and records with stacks."""
     check_errno(core.journal.open(descriptor, encode(name)))

@@ -37,9 +37,12 @@ cdef class Source:
         self.place = place
         self.backend = backend
         self.host_visible = backend.host_visible
-        self.stream_ordered = backend._stream_ordered
+        self.stream_ordered = not place.is_host
         self.addressable = backend.addressable
-        self.device.type = C10_CPU if self.host_visible else backend._c10_device_type
+        self.device.type = NO_DEVICE if backend._torch is None else backend._torch.c10_device_type
+        self.has_shim_tensors = self.device.type != NO_DEVICE
+        if self.host_visible:
+            self.device.type = C10_CPU
         self.device.index = place.index or 0
         self.stream_id = NO_STREAM
 
@@ -73,7 +76,7 @@ cdef class Lease:
             self.source.take_back(self)
         if self.callbacks is not None and not exiting():
             for callback in self.callbacks:
-                call_quietly(callback, ())
+                call_back(callback, ())
 
     cdef void note_export(self) except *:
         global device_leases_with_cpu_tensors
@@ -82,7 +85,7 @@ cdef class Lease:
             device_leases_with_cpu_tensors += self.source.is_device_on_cpu()
         if self.indexed or not self.nbytes or not self.source.addressable:
             return
-        if not exported.count(self.address):  # a user's allocator may hand out part of our block
+        if lease_around(self.address) is None:  # a user's allocator may hand out part of our block
             dereference(exported)[self.address] = <PyObject*>self
             self.indexed = True
 

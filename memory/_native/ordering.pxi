@@ -48,7 +48,7 @@ cdef list unfinished_among(Lease lease, list found):
     cdef list unfinished = []
     for queued in found:
         event = queued.event
-        if queued.stream.backend._lost_in_fork:
+        if queued.stream.backend.lost_in_fork:
             continue
         if not (queued.stream.can_wait() and event.query()):
             unfinished.append(queued)

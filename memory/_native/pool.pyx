@@ -7,19 +7,17 @@ from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_SetPointer
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.errno cimport EBADF
 from libc.stdint cimport uint32_t as u32, uint64_t as u64
-from libc.stdlib cimport free
 from libcpp cimport bool as cbool
 from libcpp.string cimport string
 from libcpp.vector cimport vector
-from posix.mman cimport MAP_NORESERVE
-from posix.stdlib cimport posix_memalign
 
 from memory._native cimport core
 from memory._native.devices cimport CurrentStream, Poller
 from memory._native.handles cimport (
-    NO_STREAM, Allocation, Lease, Source, TensorApi, TorchAllocation, as_size, call_quietly,
+    NO_STREAM, Allocation, Lease, Source, TensorApi, TorchAllocation, as_size,
     check_tag_name, device_allocator, exiting, handle_at, new_allocation, shim, shim_failure,
 )
+from memory._native.signals cimport call_quietly, hand_over
 
 import os
 
@@ -113,7 +111,8 @@ cdef class Pool(Source):
     ):
         Source.__init__(self, place, backend)
         self.ledger, self.pages, self.reuse = ledger, pages, reuse
-        self.stream_id = NO_STREAM if stream_id is None else stream_id
+        if stream_id is not None and self.has_shim_tensors:
+            self.stream_id = stream_id
         self.waits_for_own_stream = reuse.waits_for_own_stream
         self.waits_after_export = reuse.waits_after_export
         self.keeps_stream = reuse.keeps_stream
@@ -358,17 +357,6 @@ cdef core.Block* block_of(Allocation handle) except? NULL:
     if handle is None:
         return NULL
     return <core.Block*>handle.held().block
-
-
-cdef void hand_over(keep, held, tuple args) noexcept:
-    """Calls `keep(held, *args)`. A failure leaks `held`, which beats reusing it early."""
-    Py_INCREF(held)
-    call_quietly(keep_and_let_go, (keep, held, args))
-
-
-def keep_and_let_go(keep, held, args):
-    keep(held, *args)
-    Py_DECREF(held)
 
 
 include "capture.pxi"

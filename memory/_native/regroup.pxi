@@ -135,8 +135,14 @@ cdef inline int trim_before_saving() except -1:
     global trims_before_saving
     if not trims_before_saving:
         trims_before_saving = True
-        _torch_private.before_copying_storages(trim)
+        _patches.REDUCE_TENSOR.apply(trim_first)
+        _patches.DEEPCOPY_TENSOR.apply(trim_first)
     return 0
+
+
+def trim_first(original, tensor, /, *args, **options):
+    trim(tensor)
+    return original(tensor, *args, **options)
 
 
 def trim(tensor):

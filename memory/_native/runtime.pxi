@@ -32,7 +32,10 @@ cdef class Runtime:
         """The runtime keeps an error, and would blame the user's next kernel for it."""
         self.calls.GetLastError()
 
-    def exchange_capture_mode(self, int mode=RELAXED):
+    def relax_capture_mode(self, undo):
+        undo.add(self.exchange_capture_mode, self.exchange_capture_mode(RELAXED))
+
+    def exchange_capture_mode(self, int mode):
         self.calls.ThreadExchangeStreamCaptureMode(&mode)
         return mode
 

@@ -41,18 +41,25 @@ cdef core.Ticket as_ticket(tuple numbers) except *:
 @cython.final
 @cython.no_gc
 cdef class SharedPool(Source):
-    """Hands out the blocks of `pool`, and counts those of other processes in `counting`."""
+    """Hands out the blocks of `pool`, and counts those of other processes in `counting`.
+
+    With no `pool` it only receives.
+    """
 
     cdef Pool pool, counting
     cdef core.SharedPages* pages
 
-    def __init__(self, Pool pool not None, Pool counting not None):
-        Source.__init__(self, pool.place, pool.backend)
-        self.pool, self.counting = pool, counting
-        self.pages = <core.SharedPages*>(<SharedPages?>pool.pages).c
-        self.pages.pool, counting.c.borrows = pool.c, True
-        keep_for_good(pool)
+    def __init__(self, Pool counting not None, Pool pool=None):
+        Source.__init__(self, counting.place, counting.backend)
+        self.pool, self.counting, counting.c.borrows = pool, counting, True
         Py_INCREF(counting)
+        if pool is not None:
+            self.pages = <core.SharedPages*>(<SharedPages?>pool.pages).c
+            self.pages.pool = pool.c
+            keep_for_good(pool)
+
+    def empty(self):
+        return new_allocation(self.counting, None)
 
     def set_idle_seconds(self, seconds):
         self.pages.idle_seconds.store(-1 if seconds is None else seconds)
@@ -113,7 +120,7 @@ cdef class SharedPool(Source):
         if lease.streams is not None:
             if (<Hold>lease.owner).c.is_sole():
                 core.make_pending(<core.Block*>lease.block)
-            hand_over(self.pool.reuse.defer, lease.owner, (None, lease.streams, False))
+            hand_over(self.counting.reuse.defer, lease.owner, (None, lease.streams, False))
         lease.owner = None  # ahead of the lease's callbacks
 
 

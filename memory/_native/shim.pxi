@@ -1,26 +1,20 @@
 # The tensor shim, which is loaded when it is first needed. Without it the same work is done through
 # torch's Python interface.
 
-cdef object shim_loader = None
 cdef TensorApi* loaded_shim = NULL
 cdef bint shim_tried = False
 cdef dict scalar_types = {}
 cdef vector[int64_t] sizes  # of the tensor that is being made, under the interpreter lock
 
 
-def set_shim_loader(loader):
-    """`loader()` gives the address of the shim's table, or 0."""
-    global shim_loader
-    shim_loader = loader
-
-
 cdef TensorApi* shim() except? NULL:
     global loaded_shim, shim_tried
     cdef u64 address
-    if not shim_tried and shim_loader is not None:
+    if not shim_tried:
         import_torch()
+        from memory._shims.shim import tensor_table
         try:
-            address = shim_loader()
+            address = tensor_table()
         except Warning:  # the program has made it an error, which must not come again
             shim_tried = True
             raise

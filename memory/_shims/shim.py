@@ -10,6 +10,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -20,10 +21,9 @@ from memory import _torch_private
 from memory._errors import BackendError
 from memory._shims import trusted_files
 from memory._shims.toolkits import tracker_flags
-from memory.interface.options import read_variable
 
-_NATIVE = Path(__file__).parent.parent / "_native"
-PREBUILT = _NATIVE / "shims"  # `make dist` fills it
+_HERE = Path(__file__).parent
+PREBUILT = _HERE / "built"  # `make dist` fills it
 _AHEAD = "or run `device-memory build-shim` when the image is built"
 
 
@@ -36,27 +36,29 @@ class Shim:
 
     @property
     def source(self) -> Path:
-        return _NATIVE / f"{self.name}_shim.cpp"
+        return _HERE / f"{self.name}_shim.cpp"
 
 
-ALLOCATOR = Shim("torch", "install(torch=True)", ("core/hook_api.hpp",))
+ALLOCATOR = Shim("torch", "install(torch=True)", ("hook_api.hpp",))
 TENSORS = Shim(
     "tensor",
     "the native tensor path",
-    ("core/tensor_api.hpp", "memory_hold.hpp"),
+    ("tensor_api.hpp", "memory_hold.hpp"),
     lambda: ["-ltorch_python"],
 )
-TRACKER = Shim("tracker", "install(devices=True)", ("core/hook_api.hpp",), tracker_flags)
+TRACKER = Shim("tracker", "install(devices=True)", ("hook_api.hpp",), tracker_flags)
 
 
 def library_path(shim: Shim = ALLOCATOR) -> Path:
     """Named for all that the binary depends on, so torch builds can share a cache."""
     build = (torch.__version__, torch.version.git_version, _torch_private.uses_cxx11_abi())
     digest = hashlib.sha256(repr((build, sys.platform, platform.machine())).encode())
-    for source in (shim.source, *(_NATIVE / each for each in shim.headers)):
+    for source in (shim.source, *(_HERE / each for each in shim.headers)):
         digest.update(source.read_bytes())
     home_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = read_variable("cache_dir")[1] or Path(home_cache, "device-memory")
+    folder = os.environ.get("DEVICE_MEMORY_CACHE_DIR", "").strip() or Path(
+        home_cache, "device-memory"
+    )
     return Path(folder, f"{shim.name}-shim-{digest.hexdigest()[:20]}.so").absolute()
 
 
@@ -98,6 +100,18 @@ def load(shim: Shim = ALLOCATOR) -> ctypes.CDLL:
             f"the {shim.name} shim did not load ({error}); delete {path}, or set "
             "DEVICE_MEMORY_CACHE_DIR to a folder that allows execution"
         ) from error
+
+
+def tensor_table() -> int:
+    """The address of the tensor shim's functions, or 0 if it cannot be had."""
+    try:
+        table = load(TENSORS).dm_tensors
+    except BackendError as error:
+        text = f"tensors on this library's blocks will be several times slower to make: {error}"
+        warnings.warn(text, RuntimeWarning, 2)
+        return 0
+    table.restype = ctypes.c_void_p
+    return int(table())
 
 
 def _is_usable(path: Path) -> bool:

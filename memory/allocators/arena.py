@@ -18,15 +18,16 @@ from memory.allocators.strategy import Strategy
 from memory.allocators.stream_pools import PlaceParts, StreamPools
 from memory.allocators.torch_strategy import TorchStrategy
 from memory.backends import pending
+from memory.backends.devices import index_reader, torch_cache
+from memory.backends.host import as_host
 from memory.interface.backend import Backend
 from memory.interface.options import Settings
 from memory.interface.place import Place, PlaceLike
-from memory.interface.signals import uninterrupted
+from memory.interface.signals import ignoring_errors
 from memory.interface.sizes import Size, format_size, parse_size
 from memory.interface.streams import Stream
-from memory.shared.shared_strategy import SharedStrategy
 
-_CLASSES: tuple[type[Strategy], ...] = (PoolStrategy, DirectStrategy, TorchStrategy, SharedStrategy)
+_CLASSES: tuple[type[Strategy], ...] = (PoolStrategy, DirectStrategy, TorchStrategy)
 STRATEGIES = {each.name: each for each in _CLASSES}
 _SEGMENT_STEP = 2 << 20
 # Those of `run --limit`. The program can raise them, but not unnoticed.
@@ -38,7 +39,8 @@ class Arena:
 
     def __init__(self, place: Place, backend: Backend, settings: Settings) -> None:
         self.place, self.backend, self.index = place, backend, place.index or 0
-        self.ledger = Ledger(str(place), backend._in_host_memory, backend._in_shared_memory)
+        self.host, self.torch_cache = as_host(backend), torch_cache(backend)
+        self.ledger = Ledger(str(place), place.is_host, bool(self.host and self.host.is_shared))
         self.claimed = False  # by install() or a device's context, which count as use
         self._parts = PlaceParts(place, backend, self.ledger)
         # These count the address ranges of Buffers with `max_nbytes`.
@@ -49,8 +51,11 @@ class Arena:
 
     def _start(self, settings: Settings) -> None:
         self.settings = settings
-        self.backend._apply_settings(settings)
-        self.strategy = STRATEGIES[settings.strategy](self._parts, settings)
+        make = STRATEGIES[settings.strategy]
+        if self.host:
+            self.host.apply_settings(settings)
+            make = self.host.own_strategy or make
+        self.strategy = make(self._parts, settings)
         self.strategy.activate()
 
     def configure(self, settings: Settings) -> None:
@@ -68,7 +73,7 @@ class Arena:
 
     def index_reader_for(self, spelling: PlaceLike) -> Callable[[], int] | None:
         """What gives the current device, if that is what a caller's spelling of the place means."""
-        return self.backend._index_reader() if Place.of(spelling).index is None else None
+        return index_reader(self.backend) if Place.of(spelling).index is None else None
 
     def attempt(self, nbytes: int, stream: Stream | None) -> Allocation | None:
         """One try, by this place's strategy. `stream` is None on the host places."""
@@ -87,8 +92,11 @@ class Arena:
         pending.drain(self.place, deadline)
         self.strategy.unfreed.try_again()
         self.strategy.unfreed.free_postponed()
-        # Our segments may have gone into the cache beneath, so the two figures overlap.
-        return max(before - reserved.current, self.backend._empty_upstream_cache(self.index))
+        if self.host:
+            self.host.trim()
+        # Our segments may have gone into torch's cache, so the two figures overlap.
+        from_torch = self.torch_cache.empty(self.index) if self.torch_cache else 0
+        return max(before - reserved.current, from_torch)
 
     def set_limit(self, limit: Size | None) -> None:
         if limit is not None:
@@ -113,19 +121,23 @@ class Arena:
             )
 
     def _total_memory(self) -> int:
-        return self.backend._total_memory(self.index) or self.backend.usage(self.index).total
+        known = self.torch_cache and self.backend.info(self.index).total_memory  # makes no context
+        return known or self.backend.usage(self.index).total
 
     def device_room(self) -> int:
         """What one request could get from the device, once the caches had gone back to it."""
         room = self.backend.usage(self.index).free + self.ledger.releasable()
-        if self.backend._has_torch_stats:
+        if self.torch_cache:
             used, held = self._torch_figures()
             room += max(held - used, 0)
-        return room if self.backend._in_host_memory else room - room % _SEGMENT_STEP
+        return room if self.host else room - room % _SEGMENT_STEP
 
     def _torch_figures(self) -> list[int]:
-        stats = ("allocated", "reserved")
-        return [self.backend._torch_stat(self.index, stat, False) for stat in stats]
+        if self.torch_cache is None:
+            raise UnsupportedError(f"torch keeps no figures for {self.place}")
+        return [
+            self.torch_cache.stat(self.index, stat, False) for stat in ("allocated", "reserved")
+        ]
 
     def bytes_in_use(self) -> int:
         """Ours, and torch's own where it counts them."""
@@ -138,25 +150,25 @@ class Arena:
         """Whether the limit holds for torch's own tensors too."""
         self._caps_torch = on
         limit = self.ledger.totals()["limit"] if on else None
-        self.ledger.note_torch_cap(self.backend._cap_torch(self.index, limit))
+        if self.torch_cache:
+            self.ledger.note_torch_cap(self.torch_cache.cap(self.index).set(limit))
 
     def leave_cache_to_parent(self) -> None:
         """In a forked child."""
-        if self.backend._shares_pages_with_children:
+        if self.host and self.host.shares_pages_with_children:
             self.strategy.abandon()
             self._start(self.settings)
 
-    @uninterrupted
     def refusal(
         self, nbytes: int, stream: Stream | None, replaced: Allocation | None = None
     ) -> OutOfMemoryError:
         free = None
-        with contextlib.suppress(Exception):  # the error matters more than these figures
+        with ignoring_errors:  # the error matters more than these figures
             free = self.backend.usage(self.index).free
         cause, message = self.strategy.adopting.get(stream).refuse(nbytes, free, replaced)
         if cause != "limit" and pending.holds_memory_of(self.place, self.backend):
             message += " Freed memory still waits for a stream that is paused or failing."
-        with contextlib.suppress(Exception):
+        with ignoring_errors:
             used, held = self._torch_figures()
             message += f" In all, torch has allocated {used} bytes and reserved {held}."
             if cause == "device" and free is not None and free < nbytes <= free + held - used:

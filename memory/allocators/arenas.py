@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from memory._errors import CorruptionError, InvalidValueError, StateError
 from memory.allocators.arena import STRATEGIES, Arena
-from memory.backends.devices import Devices
+from memory.backends.devices import Devices, torch_cache
+from memory.backends.host import as_host
 from memory.interface.options import Options, Settings, setting_for
 from memory.interface.place import CPU, Place, PlaceLike
 from memory.interface.signals import LiveObjects
@@ -19,23 +20,20 @@ _all: LiveObjects[Arenas] = LiveObjects()
 
 
 class Arenas:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, devices: Devices) -> None:
         self.options = options
-        self.devices = Devices(options.sim_devices)
+        self.devices = devices
         self._lock = ProcessLock()  # guards changes to `options` and `_arenas`
         self._arenas: dict[Place, Arena] = {}
-        self.when_opened: dict[Place, Callable[[], None]] = {}
         self._validate(options)
         _all.add(self)
 
     def get(self, place: PlaceLike) -> Arena:
         resolved = self.devices.resolve(place)
         if resolved not in self._arenas:
-            if resolved in self.when_opened:
-                self.when_opened[resolved]()
+            backend = self.devices.backend(resolved.kind)
             with self._lock():
                 if resolved not in self._arenas:
-                    backend = self.devices.backend(resolved.kind)
                     settings = self._settings(self.options, resolved)
                     # Starting a driver for a limit in percent may have opened it meanwhile.
                     self._arenas.setdefault(resolved, Arena(resolved, backend, settings))
@@ -52,18 +50,20 @@ class Arenas:
                 able = " or ".join(backend.strategies)
                 raise InvalidValueError(f"the strategy of {place} must be {able}, got {strategy!r}")
             strategy = backend.strategies[0]  # one named for all places holds where it can
-        strategy = backend._usable_strategy(strategy)
+        if cache := torch_cache(backend):
+            strategy = cache.usable_strategy(strategy)
         debug = options.debug and backend.host_visible
         if debug and not STRATEGIES[strategy].can_debug:
             raise InvalidValueError(f"debug needs the strategy 'pool' on {place}, got {strategy!r}")
-        more = {name: getattr(options, name) for name in backend._host_options}
+        host = as_host(backend)
+        more = {name: getattr(options, name) for name in (host.options if host else ())}
         limit = setting_for(options.limit, place)
         return Settings(strategy=strategy, limit=limit, debug=debug, **more)
 
     def _validate(self, options: Options) -> None:
         """Refuses early what it can without loading torch."""
         for place in (CPU, *options.strategy):
-            if place is not None and self.devices.is_open(place.kind):
+            if place is not None and (place.is_host or self.devices.is_open(place.kind)):
                 self._settings(options, place)
 
     def configure(self, given: Mapping[str, Any], even_in_use: bool = False) -> None:

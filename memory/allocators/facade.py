@@ -15,18 +15,22 @@ import attrs
 from memory._errors import InvalidTypeError, InvalidValueError, OutOfMemoryError, PlaceError
 from memory._native.handles import Allocation, check_size
 from memory._native.pool import Routes, StreamRoute
+from memory._native.signals import Undo
 from memory.allocators.arena import Arena
 from memory.allocators.arenas import Arenas
 from memory.allocators.reclaimers import Reclaimers
 from memory.backends.adoption import adopt_supplied
+from memory.backends.devices import stream_reader
 from memory.backends.ordering import make_for_stream
 from memory.backends.torch_tensors import means_no_room
 from memory.interface.place import Place, PlaceLike
 from memory.interface.protocols import Allocator
-from memory.interface.signals import scope
-from memory.interface.streams import Stream, StreamLike, kept_in_capture
+from memory.interface.signals import Scope
+from memory.interface.streams import Stream, StreamLike
+from memory.interface.table import utils
 
 T = TypeVar("T")
+_HOST_PATIENCE = 0.1  # seconds. A busy device must not hold up a release on the host.
 
 
 class _Thread(threading.local):
@@ -35,20 +39,20 @@ class _Thread(threading.local):
 
 class Facade:
     def __init__(self, arenas: Arenas) -> None:
-        self._arenas, self._devices = arenas, arenas.devices
+        self.arenas, self._devices = arenas, arenas.devices
         self._supplied: dict[Place, Allocator] = {}
         self.reclaimers = Reclaimers(arenas)
         self._thread = _Thread()
         self.routes = Routes()  # read by the native router
 
     def get(self, place: PlaceLike, stream: StreamLike | None = None) -> Allocator:
-        arena = self._arenas.get(place)
+        arena = self.arenas.get(place)
         supplied = self._supplied.get(arena.place)
         return _Bound(self, arena, self.checked_stream(arena, stream), lambda: supplied)
 
     def get_following(self, place: Place, stream: Stream | None) -> Allocator:
         """Like `get`, but the result follows later calls of `set`."""
-        arena = self._arenas.get(place)
+        arena = self.arenas.get(place)
         arena.claimed |= stream is not None
         return _Bound(self, arena, stream, lambda: self._supplier_of(place))
 
@@ -57,7 +61,7 @@ class Facade:
         return None if place in self._thread.supplying else self._supplied.get(place)
 
     def set(self, place: PlaceLike, allocator: Allocator | None) -> None:
-        arena = self._arenas.get(place)
+        arena = self.arenas.get(place)
         if isinstance(allocator, _Bound) and allocator.arena is arena and not allocator.stream:
             allocator = allocator.supplied()
         if allocator is None:
@@ -76,7 +80,7 @@ class Facade:
         return place in self._supplied
 
     def alloc(self, place: PlaceLike, nbytes: int, stream: StreamLike | None) -> Allocation:
-        arena, nbytes = self._arenas.get(place), check_size(nbytes, "nbytes")
+        arena, nbytes = self.arenas.get(place), check_size(nbytes, "nbytes")
         supplied = self._supplier_of(arena.place)
         ours = self.checked_stream(arena, stream)
         block = self.allocate(arena, nbytes, ours, supplied)
@@ -93,7 +97,7 @@ class Facade:
         strategy, backend = arena.strategy, arena.backend
         if (pool := strategy.host_pool()) is not None:
             self.routes.add(place, None, pool)
-        elif (current := backend._native_current_stream(arena.index)) is not None:
+        elif (current := stream_reader(backend, arena.index)) is not None:
             route = StreamRoute(current, ours, strategy.cache_of, strategy.works_in_capture)
             self.routes.add(place, stream, route, arena.index_reader_for(place), arena.index)
 
@@ -101,7 +105,7 @@ class Facade:
         if stream is None:
             return None
         ours = self._devices.stream(stream)
-        if arena.backend._stream_ordered and ours.place is not arena.place:
+        if not arena.host and ours.place is not arena.place:
             raise PlaceError(f"memory on {arena.place} cannot be for a stream of {ours.place}")
         return ours
 
@@ -153,10 +157,10 @@ class Facade:
 
     def own_stream(self, arena: Arena, stream: Stream | None) -> Stream | None:
         """The stream that a new block belongs to."""
-        if not arena.backend._stream_ordered:
+        if arena.host:
             return None
         # A graph's memory must come from the graph's pool, which only its streams reach.
-        return kept_in_capture(stream) if stream else arena.backend.current_stream(arena.index)
+        return stream.kept_in_capture() if stream else arena.backend.current_stream(arena.index)
 
     def _free_something(
         self, arena: Arena, nbytes: int, replaced: Allocation | None
@@ -167,14 +171,12 @@ class Facade:
         yield
         yield from self.reclaimers.ask(arena, nbytes, replaced)
 
-    @scope
-    def _supplying(self, place: Place) -> Iterator[None]:
-        before = self._thread.supplying
-        try:
-            self._thread.supplying = before | {place}
-            yield
-        finally:
-            self._thread.supplying = before
+    def _supplying(self, place: Place) -> Scope[None]:
+        def mark(undo: Undo) -> None:
+            undo.add(setattr, self._thread, "supplying", self._thread.supplying)
+            self._thread.supplying |= {place}
+
+        return Scope(mark)
 
     def _allocate_supplied(
         self, supplied: Allocator, arena: Arena, nbytes: int, stream: Stream | None
@@ -196,13 +198,21 @@ class Facade:
         return given
 
     def release(self, place: PlaceLike | None = None) -> int:
-        arenas = self._arenas.opened() if place is None else [self._arenas.get(place)]
+        arenas = self.arenas.opened() if place is None else [self.arenas.get(place)]
         return sum(self._release(arena, self._supplier_of(arena.place)) for arena in arenas)
 
     def _release(self, arena: Arena, supplied: Allocator | None, urgent: bool = False) -> int:
         with self._supplying(arena.place):
             released = 0 if supplied is None else supplied.release() or 0
-        return released + arena.release(math.inf if urgent else arena.backend._release_seconds)
+        return released + arena.release(_HOST_PATIENCE if arena.host and not urgent else math.inf)
+
+
+def standard_facade() -> Facade | None:
+    """That of the table, if the table has ours. It is a feature's way to the arenas."""
+    facade = (
+        utils.allocator_facade() if utils.initialized and utils.methods.allocator_facade else None
+    )
+    return facade if isinstance(facade, Facade) else None
 
 
 @attrs.frozen(repr=False)

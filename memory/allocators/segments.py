@@ -10,12 +10,14 @@ from collections import deque
 from typing import Any
 
 from memory._errors import UnsupportedError
-from memory._native.pool import made_up_address
+from memory._native.signals import is_interrupt
 from memory.backends import pending
+from memory.backends.adoption import made_up_address
+from memory.backends.host import as_host
 from memory.backends.torch_tensors import means_no_room
 from memory.interface.backend import Backend
 from memory.interface.place import Place
-from memory.interface.signals import uninterrupted
+from memory.interface.signals import destructor
 from memory.interface.streams import Stream, is_external
 
 # Segments whose `free` would block, as (unfreed, handle, nbytes, ticket). They wait here, whatever
@@ -31,11 +33,12 @@ class UnfreedSegments:
         self.place, self.backend = place, backend
         self._waiting: list[tuple[Any, int, object]] = []
 
-    @uninterrupted
     def free_or_keep(self, handle: Any, nbytes: int, ticket: object) -> Exception | None:
         try:
             self.backend.free(self.place.index or 0, handle, nbytes)
         except Exception as error:
+            if is_interrupt(error):  # it may have freed it, so it must not be asked again
+                raise
             self._waiting.append((handle, nbytes, ticket))
             return error
         return None
@@ -70,7 +73,6 @@ class Segment:
 
     __slots__ = ("_unfreed", "address", "handle", "nbytes", "ticket")
 
-    @uninterrupted
     def __init__(self, unfreed: UnfreedSegments, nbytes: int) -> None:
         backend = unfreed.backend
         self._unfreed, self.nbytes = unfreed, nbytes
@@ -78,15 +80,18 @@ class Segment:
         self.handle = backend.allocate(unfreed.place.index or 0, nbytes)
         self.address = backend.address(self.handle) if backend.addressable else made_up_address()
 
-    @uninterrupted
+    @destructor
     def __del__(self, finalizing: Any = sys.is_finalizing) -> None:
-        if finalizing() or not hasattr(self, "handle"):  # no handle: allocate() raised
+        if finalizing() or not hasattr(self, "handle"):  # allocate() raised, or this is a restart
             return
-        ticket, self.ticket = self.ticket, None
-        if self._unfreed.backend._free_waits_for_devices(self.handle):
-            _postponed.append((self._unfreed, self.handle, self.nbytes, ticket))
+        unfreed, host = self._unfreed, as_host(self._unfreed.backend)
+        must_wait = host and host.free_waits_for_devices(self.handle)
+        handle, ticket, self.ticket = self.handle, self.ticket, None
+        del self.handle
+        if must_wait:
+            _postponed.append((unfreed, handle, self.nbytes, ticket))
         else:
-            self._unfreed.free_or_warn(self.handle, self.nbytes, ticket)
+            unfreed.free_or_warn(handle, self.nbytes, ticket)
 
 
 class SegmentSupplier:

@@ -11,6 +11,7 @@ from memory._native.pool import BackendPages, Pages, Pool
 from memory.allocators.segments import SegmentSupplier, UnfreedSegments
 from memory.allocators.stream_pools import PlaceParts, StreamPools
 from memory.backends import pending
+from memory.backends.host import as_host
 from memory.interface.options import Settings
 from memory.interface.sizes import format_size
 from memory.interface.streams import Stream, queues_work
@@ -58,7 +59,7 @@ class Strategy(abc.ABC):
 
     def host_pool(self) -> Pool | None:
         """The one pool that serves all requests, if there is one. Native code may use it."""
-        return None if self.backend._stream_ordered else self.cache_of(None)
+        return self.cache_of(None) if self.place.is_host else None
 
     def activate(self) -> None:
         """Take up what is process-wide, which another table may have had meanwhile."""
@@ -73,7 +74,8 @@ class Strategy(abc.ABC):
         return None
 
     def _page_source(self, stream: Stream | None, cached: bool) -> Pages:
-        native = self.backend._native_page_source(self.index, cached)
+        host = as_host(self.backend)
+        native = host.page_source(cached) if host else None
         return native or BackendPages(SegmentSupplier(self.unfreed, stream))
 
     def _wait_for_exported(self, pool: Pool) -> bool:

@@ -11,10 +11,12 @@ from typing import Any
 import attrs
 
 from memory._native.pool import Ledger, Pages, Pool
+from memory.backends.devices import all_streams
+from memory.backends.host import as_host
 from memory.backends.reuse import ReusePolicy
 from memory.interface.backend import Backend
 from memory.interface.place import Place
-from memory.interface.signals import uninterrupted
+from memory.interface.signals import destructor
 from memory.interface.streams import Stream, outlives_its_work, queues_work
 
 
@@ -71,11 +73,12 @@ class StreamPools:
 
     def _open(self, stream: Stream | None) -> Pool:
         parts, index = self._parts, self._parts.place.index or 0
+        host = as_host(parts.backend)
         reuse = ReusePolicy(
             place=parts.place,
             waits_for_own_stream=self._waits_for_own_stream and queues_work(stream),
-            export_streams=parts.backend._export_streams,
-            all_streams=parts.backend._all_streams(index, often=False) if self._unmaps else None,
+            export_streams=host.export_streams if host else None,
+            all_streams=all_streams(parts.backend, index) if self._unmaps else None,
             keeps_stream=self._caches and stream is not None and not outlives_its_work(stream),
         )
         return Pool(
@@ -86,11 +89,12 @@ class StreamPools:
             reuse,
             caches=self._caches,
             label=parts.label(stream),
-            stream_id=getattr(stream, "_id", None) if parts.backend._c10_device_type >= 0 else None,
+            stream_id=getattr(stream, "_id", None),
             debug=self._debug,
         )
 
-    @uninterrupted
+    @destructor
     def _drop(self, key: weakref.ref[Stream], finalizing: Any = sys.is_finalizing) -> None:
-        if not finalizing() and (pool := self._pools.pop(key, None)) is not None:
+        if not finalizing() and (pool := self._pools.get(key)) is not None:
             pool.close()
+            self._pools.pop(key, None)

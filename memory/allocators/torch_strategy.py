@@ -7,6 +7,7 @@ from memory._native.pool import Pool, Untracked
 from memory.allocators.strategy import Strategy, made_current
 from memory.allocators.stream_pools import PlaceParts
 from memory.backends.adoption import adopt_tensor
+from memory.backends.devices import torch_cache
 from memory.backends.torch_tensors import means_no_room, torch_bytes
 from memory.interface.options import Settings
 from memory.interface.streams import Stream
@@ -37,16 +38,20 @@ class TorchStrategy(Strategy):
         with made_current(stream), Untracked():
             tensor = torch_bytes(self.backend.torch_device(self.index), nbytes)
         # Where torch would not keep a freed block from a recorded stream, we have to.
-        torch_orders = not self.backend.host_visible and self.backend._torch_records_streams()
+        torch_orders = self._torch_records_streams()
         return adopt_tensor(pool, tensor, stream, torch_orders)
+
+    def _torch_records_streams(self) -> bool:
+        cache = torch_cache(self.backend)
+        return cache.records_streams() if cache else not self.backend.host_visible
 
     def cache_of(self, stream: Stream | None) -> Pool | None:
         """A pool that calls torch's allocator through the shim."""
-        if stream is None or self.backend._c10_device_type < 0:
+        if stream is None or not self.backend._torch or self.backend._torch.c10_device_type < 0:
             return None
         if stream not in self._native_pools:
             pool = None
-            if self.backend._torch_records_streams() and has_shim():
+            if self._torch_records_streams() and has_shim():
                 pool = self.adopting.get(stream)
                 pool.draw_on_torch()
             self._native_pools[stream] = pool

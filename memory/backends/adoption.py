@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any
+import itertools
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
 from memory._errors import InvalidValueError
 from memory._native.handles import Allocation, is_torch_tensor, locate, operand
-from memory._native.pool import Pool, made_up_address
 from memory.backends.torch_tensors import flat_bytes
 from memory.interface.streams import Stream
+
+if TYPE_CHECKING:
+    from memory._native.pool import Pool
+
+_made_up = itertools.count()
+
+
+def made_up_address() -> int:
+    """For memory whose handle is no address: above any real one, and 1 TiB from the next."""
+    return (1 << 62) + (next(_made_up) % (1 << 21) << 40)
 
 
 @attrs.frozen
@@ -27,7 +37,7 @@ def adopt_tensor(
     """With no addresses a part cannot have a storage, so the block's tensors are views of this."""
     addressable = pool.backend.addressable
     address = tensor.data_ptr() if addressable else made_up_address()
-    if pool.backend._c10_device_type >= 0:
+    if pool.has_shim_tensors:
         pool.untrack(tensor.untyped_storage().data_ptr())
     owner = Adopted(tensor, address) if addressable else None
     block = pool.adopt(owner, address, tensor.nbytes, stream)

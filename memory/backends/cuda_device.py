@@ -10,31 +10,58 @@ from typing import Any, cast
 import torch
 
 from memory import _torch_private
-from memory._errors import BackendError, InvalidValueError
+from memory._errors import BackendError
 from memory._native.devices import RawStream
-from memory._native.handles import Lease, TorchAllocation
 from memory.backends import pending
 from memory.backends.all_streams import AllStreams, UnknownStreams
 from memory.backends.cuda_count import count_without_driver
+from memory.backends.cuda_exports import CudaExports, bytes_at
 from memory.backends.cuda_range import CudaRange
 from memory.backends.cuda_runtime import beside_captures, runtime
-from memory.backends.cuda_sharing import bytes_at, enable_sharing
-from memory.backends.ordering import record_on
+from memory.backends.torch_cache import TorchCache
 from memory.backends.torch_device import TorchBackend
 from memory.backends.vendors import Vendor
-from memory.interface.backend import Span
-from memory.interface.backend_hooks import AddressRange
-from memory.interface.streams import Stream, is_external
+from memory.interface.backend import AddressRange, Span
+from memory.interface.streams import Stream
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
 # cudaErrorMemoryAllocation, and cudaErrorOperatingSystem, which comes when too much is locked.
 _NO_ROOM = (2, 304)
 _RING = 32  # the streams that torch has of each priority
-_LEGACY, _PER_THREAD = 1, 2  # CUDA's handles for the two default streams
+
+
+class CudaCache(TorchCache):
+    def name(self) -> str:
+        is_built = self.backend.vendor.is_built()
+        return str(self.module.get_allocator_backend()) if is_built else "native"
+
+    def usable_strategy(self, wanted: str) -> str:
+        if wanted == "torch" or self.name() != "cudaMallocAsync":
+            return wanted
+        warnings.warn(
+            f"cuda takes the strategy 'torch' in place of {wanted!r}: torch's cudaMallocAsync "
+            "allocator rejects a tensor that is part of a larger allocation",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        return "torch"
+
+    def seems_to_have_devices(self) -> bool:
+        is_started: bool = self.backend.is_initialized()
+        return is_started or _torch_private.count_cuda_devices_without_driver() > 0
+
+    def empty(self, index: int) -> int:
+        backend = self.backend
+        if backend.vendor.is_built() and backend.started(index) and not backend.capturing():
+            with backend.use_device(index):
+                self.module.ipc_collect()  # blocks that other processes have finished with
+        return super().empty(index)
 
 
 class CudaBackend(TorchBackend):
-    can_pin = _unpin_waits = True
+    can_pin = True
+    _exports = CudaExports()
+    cache_type = CudaCache
 
     def __init__(self, vendor: Vendor) -> None:
         super().__init__(vendor)
@@ -44,8 +71,8 @@ class CudaBackend(TorchBackend):
 
     def device_count(self) -> int:
         if (
-            self._initialized()
-            or self._lost_in_fork
+            self.is_initialized()
+            or self.lost_in_fork
             or torch.version.hip
             or not self.vendor.is_built()
         ):
@@ -58,25 +85,6 @@ class CudaBackend(TorchBackend):
         super().synchronize(index)
         if unknown is not None:
             unknown.passed = max(unknown.passed, ticket)
-
-    def _prepare_exports(self) -> None:
-        enable_sharing()
-
-    def _note_unknown_consumer(self, lease: Lease) -> None:
-        """Other memory stays mapped after its free, as torch's own does."""
-        index = lease.source.place.index or 0
-        is_own = lease.nbytes and type(lease.owner) is not TorchAllocation
-        if is_own and isinstance(lease.owner.handle, CudaRange):
-            known = cast(AllStreams, self._all_streams(index, often=False))
-            lease.use_on(self._unknown.setdefault(index, UnknownStreams(known)))
-
-    def _note_dlpack_consumer(self, lease: Lease, given: int | None) -> None:
-        index, handle = lease.source.place.index or 0, 0 if given in (None, _LEGACY) else given
-        streams = (self.default_stream(index), self.current_stream(index), *self._streams.values())
-        for stream in streams:
-            if stream.place.index == index and stream.ptr == handle and not is_external(stream):
-                return None if stream is lease.stream else record_on(stream, lease, None)
-        self._note_unknown_consumer(lease)
 
     def _flat_bytes(self, handle: Any, offset: int, nbytes: int) -> torch.Tensor:
         if isinstance(handle, CudaRange):
@@ -94,39 +102,17 @@ class CudaBackend(TorchBackend):
             return raw.copy_between(dst.address, dst_index, src.address, src_index, src.nbytes)
         super().copy(dst, src, stream)
 
-    def _empty_upstream_cache(self, index: int) -> int:
-        if self.vendor.is_built() and self.started(index) and not self.capturing():
-            with self.use_device(index):
-                self.module.ipc_collect()  # blocks that other processes have finished with
-        return super()._empty_upstream_cache(index)
+    def unknown_streams(self, index: int) -> UnknownStreams:
+        known = cast(AllStreams, self.all_streams(index, often=False))
+        return self._unknown.setdefault(index, UnknownStreams(known))
 
-    def _reserve_address_range(self, index: int, nbytes: int) -> AddressRange:
+    def reserve_range(self, index: int, nbytes: int) -> AddressRange:
         if torch.version.hip or runtime() is None:
-            return super()._reserve_address_range(index, nbytes)
+            return super().reserve_range(index, nbytes)
         if index in self._unknown:  # so that the ranges which wait for those do not pile up
             self._unknown[index]._catch_up()
             pending.poll()
-        return CudaRange(index, nbytes, self._cap(index))
-
-    def _usable_strategy(self, wanted: str) -> str:
-        if wanted == "torch" or self._allocator_name() != "cudaMallocAsync":
-            return wanted
-        warnings.warn(
-            f"cuda takes the strategy 'torch' in place of {wanted!r}: torch's cudaMallocAsync "
-            "allocator rejects a tensor that is part of a larger allocation",
-            RuntimeWarning,
-            stacklevel=1,
-        )
-        return "torch"
-
-    def _allocator_name(self) -> str:
-        return str(self.module.get_allocator_backend()) if self.vendor.is_built() else "native"
-
-    def _is_likely_present(self) -> bool:
-        return self._initialized() or _torch_private.count_cuda_devices_without_driver() > 0
-
-    def _torch_records_streams(self) -> bool:
-        return self._allocator_name() in ("native", "cudaMallocAsync")
+        return CudaRange(self, index, nbytes, self.cache.cap(index))
 
     def pin(self, address: int, nbytes: int) -> None:
         self._register("cudaHostRegister", address, nbytes, _PORTABLE)
@@ -151,11 +137,11 @@ class CudaBackend(TorchBackend):
         error = MemoryError if code in _NO_ROOM else BackendError
         raise error(f"{call}{args} failed with error {code}")
 
-    def _raw_stream(self, index: int, handle: int) -> RawStream | None:
+    def raw_stream(self, index: int, handle: int) -> RawStream | None:
         calls = runtime()
         return calls and RawStream(calls, index, handle)
 
-    def _all_streams(self, index: int, often: bool) -> Stream | None:
+    def all_streams(self, index: int, often: bool) -> Stream | None:
         if (index, often) not in self._unions and runtime() is not None:
             streams = functools.partial(self._ring_streams, index)
             self._unions.setdefault((index, often), AllStreams(self, index, streams, 10 * often))
@@ -172,23 +158,5 @@ class CudaBackend(TorchBackend):
                     for priority in range(greatest, least + 1)
                     for _ in range(2 * _RING)
                 }
-            self._rings[index] = [raw for h in handles if (raw := self._raw_stream(index, h))]
+            self._rings[index] = [raw for h in handles if (raw := self.raw_stream(index, h))]
         return self._rings[index]
-
-    def _cuda_stream_handle(self, stream: Stream | None) -> int | None:
-        return None if stream is None else int(stream.native.cuda_stream) or _LEGACY
-
-    def _order_dlpack_consumer(self, own: Stream | None, options: dict[str, Any]) -> dict[str, Any]:
-        given = options.get("stream")
-        forbidden = (_LEGACY, _PER_THREAD) if torch.version.hip else (0,)
-        if given is not None and (type(given) is not int or given < -1 or given in forbidden):
-            raise InvalidValueError(f"DLPack has no stream {given!r} on {self.kind}")
-        if own is None or given == -1 or self.capturing():  # a graph cannot wait for outside work
-            return options | {"stream": -1}
-        index, handle = own.place.index or 0, 0 if given in (None, _LEGACY) else given or 0
-        if (consumer := self._raw_stream(index, handle)) is None:
-            return super()._order_dlpack_consumer(own, options)
-        for producer in {own, self.current_stream(index)}:
-            if producer.native.cuda_stream != handle:
-                consumer.wait(producer.record_event())  # type: ignore[arg-type]
-        return options | {"stream": -1}

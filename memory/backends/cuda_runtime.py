@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Iterator
 
 import torch
 
 from memory import _torch_private
 from memory._native.devices import CALLS, Runtime
+from memory._native.signals import Undo
 from memory.backends import pending
-from memory.interface.signals import scope
+from memory.interface.signals import Scope
 
 
 @functools.cache
@@ -31,16 +31,14 @@ def runtime() -> Runtime | None:
     return Runtime(addresses, *_torch_private.cuda_device_switches(), pending.poll)
 
 
-@scope
-def beside_captures() -> Iterator[None]:
+def beside_captures() -> Scope[None]:
     """For calls that would otherwise ruin a graph capture on another thread.
 
     Choose the device first, since this makes a context on the current one.
     """
-    calls = runtime()
-    before = calls.exchange_capture_mode() if calls else 0
-    try:
-        yield
-    finally:
-        if calls:
-            calls.exchange_capture_mode(before)
+
+    def relax(undo: Undo) -> None:
+        if calls := runtime():
+            calls.relax_capture_mode(undo)
+
+    return Scope(relax)

@@ -2,63 +2,70 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 import re
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, cast
 
 import attrs
 
 from memory._errors import BackendError, InvalidTypeError, PlaceError
-from memory._native.handles import interruptible
-from memory.backends.host import CpuBackend, PinnedBackend
+from memory._native.dispatch import CurrentPlace
+from memory._native.signals import Undo
+from memory.backends.host import CpuBackend, PinnedBackend, locks_pages
 from memory.backends.sim import SimBackend
 from memory.interface import kinds
 from memory.interface.backend import Backend
 from memory.interface.options import SimDevice
-from memory.interface.place import CPU, PINNED, SHARED, Place, PlaceLike
+from memory.interface.place import CPU, PINNED, Place, PlaceLike
 from memory.interface.records import DeviceInfo
-from memory.interface.signals import scope
+from memory.interface.signals import Scope
 from memory.interface.streams import Stream, StreamLike
-from memory.interface.table import forget_cached
+from memory.interface.table import forget_cached, utils
 from memory.interface.threads import ProcessLock, choice
-from memory.shared.place import SharedBackend
+
+if TYPE_CHECKING:
+    from memory._native.devices import CurrentStream
+    from memory.backends.torch_cache import TorchCache
 
 _UNNAMED = {"nvidia": "NVIDIA {} GPU", "amd": "AMD {} GPU", "intel": "Intel {} XPU"}
 
 
 class Devices:
-    def __init__(self, sim_devices: Sequence[SimDevice]) -> None:
+    def __init__(
+        self, sim_devices: Sequence[SimDevice], more: Mapping[str, Callable[[], Backend]]
+    ) -> None:
+        """`more` opens the kinds that features add."""
+        self._more = more
         self._lock = ProcessLock()  # so that a back end is opened once
         self._backends: dict[str, Backend] = {
             "cpu": CpuBackend(),
             "pinned": PinnedBackend(self._pinning_backend, self.started_streams),
-            "shared": SharedBackend(),
         }
+        self.current = CurrentPlace(choice, self._find_current_place)
+        utils.watch(self._forget_current, "device_info")
         self.set_sim_devices(sim_devices)
 
     def set_sim_devices(self, sim_devices: Sequence[SimDevice]) -> None:
         self.simulated = self._backends[SimBackend.kind] = SimBackend(sim_devices)
         self._infos: dict[Place, DeviceInfo] = {}
         self._seen: tuple[object, list[Backend]] | None = None
-        self._present = {CPU, PINNED, SHARED}
+        self._present = {CPU, PINNED, *map(Place, self._more)}
         forget_cached()
 
     def backend(self, kind: str) -> Backend:
         if kind not in self._backends:
             with self._lock():
                 if kind not in self._backends:
-                    self._backends[kind] = _open(kind)
+                    self._backends[kind] = self._more[kind]() if kind in self._more else _open(kind)
         return self._backends[kind]
 
     def is_open(self, kind: str) -> bool:
         """Whether `backend` would give it without loading anything."""
         return kind in self._backends
-
-    def with_streams(self, *places: Place) -> list[Place]:
-        """Those of the places whose work is queued on streams."""
-        return [place for place in places if self.backend(place.kind)._stream_ordered]
 
     def get_backend(self, place: PlaceLike) -> Backend:
         return self.backend(self.resolve(place).kind)
@@ -83,7 +90,7 @@ class Devices:
     def _pinning_backend(self) -> Backend | None:
         """A real driver if there is one, since the simulated one locks no pages."""
         able = [backend for backend in self.accelerators() if backend.can_pin]
-        return min(able, key=lambda backend: not backend._pin_locks_pages, default=None)
+        return min(able, key=lambda backend: not locks_pages(backend), default=None)
 
     def places(self) -> list[Place]:
         counts = [(each.kind, each.device_count()) for each in self.accelerators(fresh=True)]
@@ -108,18 +115,20 @@ class Devices:
             raise InvalidTypeError(f"places must be a list of places, got {places!r}")
         return [self.resolve(place) for place in places]
 
-    def current_place(self, place: PlaceLike | int | None = None) -> Place:
+    def _find_current_place(self, place: PlaceLike | int | None = None) -> Place:
         if place is not None:
             return self._named(place)
         backend = self._backends.get(choice.kind)
         # The choice may be left from an earlier init().
         if backend is None or backend is not choice.backend:
             backend = self._default_backend()
-        current = Place(backend.kind, backend.current_device())
-        return current if current in self._present else self.resolve(current)
+        current = self.resolve(Place(backend.kind, backend.current_device()))
+        if current in self._present:  # or else reading its index could start the driver
+            self.current.remember(index_reader(backend), current)
+        return current
 
-    # Its answer changes only with the thread's choice and index, so callers may cache by those.
-    current_place._follows_choice = True  # type: ignore[attr-defined]
+    def _forget_current(self) -> None:
+        self.current.forget()
 
     def _default_backend(self) -> Backend:
         # Nothing can come before the simulated devices, and torch need not be loaded to see that.
@@ -131,7 +140,7 @@ class Devices:
         """An int is an index of the current accelerator's kind."""
         if not isinstance(place, int | numbers.Integral):
             return self.resolve(place)
-        current = self.current_place()
+        current = self._find_current_place()
         kind = self._default_backend().kind if current.is_host else current.kind
         return self.resolve(Place(kind, place))
 
@@ -140,15 +149,15 @@ class Devices:
         self.backend(resolved.kind).set_device(resolved.index or 0)
         self._choose(resolved)
 
-    @scope
-    def use(self, place: PlaceLike | int) -> Iterator[Place]:
-        resolved, previous = interruptible(self._named, place), (choice.backend, choice.kind)
-        with self.backend(resolved.kind).use_device(resolved.index or 0):
-            try:
-                self._choose(resolved)
-                yield resolved
-            finally:
-                choice.choose(*previous)
+    def use(self, place: PlaceLike | int) -> Scope[Place]:
+        def switch(undo: Undo) -> Place:
+            resolved, previous = self._named(place), (choice.backend, choice.kind)
+            undo.enter(self.backend(resolved.kind).use_device(resolved.index or 0))
+            undo.add(choice.choose, *previous)
+            self._choose(resolved)
+            return resolved
+
+        return Scope(switch)
 
     def _choose(self, place: Place) -> None:
         kind = kinds.processor(place.kind)
@@ -175,7 +184,7 @@ class Devices:
             for backend in self.accelerators()
             for index in range(backend.device_count())
             if backend.started(index)
-            for stream in (backend.current_stream(index), backend._all_streams(index, often=True))
+            for stream in (backend.current_stream(index), all_streams(backend, index, often=True))
             if stream is not None
         ]
 
@@ -186,9 +195,40 @@ class Devices:
         torch = sys.modules.get("torch")
         if torch is not None and isinstance(stream, torch.Stream | torch.cpu.Stream):
             kind = stream.device.type if isinstance(stream, torch.Stream) else "cpu"
-            if (ours := self.get_backend(kind)._wrap_torch_stream(stream)) is not None:
-                return ours
+            if kind == "cpu":
+                return self.backend(kind).default_stream(0)
+            if driver := self.get_backend(kind)._torch:
+                return cast(Stream, driver.wrap_stream(stream))
         raise InvalidTypeError(f"expected a Stream or a torch stream, got {stream!r}")
+
+
+@functools.cache
+def default_devices() -> Devices:
+    """The process's own, for a table that has none and for use with no table."""
+    return Devices((), {})
+
+
+def torch_cache(backend: Backend) -> TorchCache | None:
+    """torch's caching allocator, on a device that has one."""
+    return cast("TorchCache | None", backend._torch and backend._torch.cache)
+
+
+def all_streams(backend: Backend, index: int, often: bool = False) -> Stream | None:
+    """Stands for the streams that torch may use unseen."""
+    return cast("Stream | None", backend._torch and backend._torch.all_streams(index, often))
+
+
+def stream_reader(backend: Backend, index: int) -> CurrentStream | None:
+    """What gives `current_stream` with no Python frame."""
+    return cast("CurrentStream | None", backend._torch and backend._torch.stream_reader(index))
+
+
+def index_reader(backend: Backend) -> Callable[[], int]:
+    """`current_device` of a started driver, with no Python frame where that is possible."""
+    if backend._torch:
+        return cast(Callable[[], int], backend._torch.index_reader())
+    is_overridden = type(backend).current_device is not Backend.current_device
+    return backend.current_device if is_overridden else backend._index.get
 
 
 def _extensions() -> object:
@@ -205,6 +245,8 @@ def _open(kind: str) -> Backend:
         if not isinstance(backend, Backend) or backend.kind != kind:
             raise BackendError(f"expected a Backend of kind {kind!r}, got {backend!r}")
         return backend
+    if kind in kinds.HOST:
+        raise PlaceError(f"the place {kind!r} needs the table of memory.init()")
     from memory.backends.cuda_device import CudaBackend
     from memory.backends.torch_device import TorchBackend
     from memory.backends.vendors import VENDORS, private_use_vendor

@@ -7,29 +7,58 @@ import os
 import platform
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
 from memory._native.handles import move_bytes
-from memory._native.pool import HostPages, HostRange, HostReservation, container_limits, trim_malloc
-from memory.interface.backend import Backend, Span
+from memory._native.system import HostRange, container_limits, trim_malloc
+from memory.interface.backend import AddressRange, Backend, Span
 from memory.interface.options import Settings
 from memory.interface.place import Place
 from memory.interface.records import DeviceInfo, Usage
 from memory.interface.streams import Stream
 
+if TYPE_CHECKING:
+    from memory._native.pool import Pages
+
+
+def reserve_host_range(nbytes: int, huge_pages: str) -> AddressRange:
+    from memory._native import pool  # a table of another allocator does without
+
+    return pool.HostReservation(pool.HostPages(huge_pages), nbytes)
+
 
 class HostBackend(Backend):
+    """The host places are all the library's own, so the allocators may ask them more."""
+
     addressable = host_visible = True
     alignment = 64
-    _stream_ordered = False
-    _in_host_memory = True
-    _release_seconds = 0.1  # a busy device must not hold up the host
+    options: tuple[str, ...] = ()  # those of `init` that apply beyond strategy, limit and debug
+    own_strategy: Any = None  # a class that serves in place of the one that was asked for
+    is_shared = False  # other processes can map its blocks
+    shares_pages_with_children = False  # so a forked child must not reuse them
+    # If torch queues work on exported blocks without telling us: the streams that it may be on.
+    export_streams: Callable[[], Iterable[Stream]] | None = None
     _huge_pages = "auto"
 
-    def _apply_settings(self, settings: Settings) -> None:
+    def apply_settings(self, settings: Settings) -> None:
         self._huge_pages = settings.huge_pages
+
+    def page_source(self, cached: bool) -> Pages | None:
+        """What a pool draws on natively, in place of `allocate` and `free`."""
+        return None
+
+    def free_waits_for_devices(self, handle: Any) -> bool:
+        """If so, `free` is put off to a call that may block."""
+        return False
+
+    def resident_bytes(self) -> int | None:
+        """The real size of the process, where this place is what that is made of."""
+        return None
+
+    def trim(self) -> None:
+        """After the pool has given its cache back."""
 
     def _new_range(self, nbytes: int, alignment: int, locked: bool = False) -> HostRange:
         wanted = {"always": True, "never": False, "auto": locked or None}[self._huge_pages]
@@ -42,13 +71,12 @@ class HostBackend(Backend):
     def info(self, index: int) -> DeviceInfo:
         fields = _processor_fields()
         features = {*fields.get("flags", "").split(), *fields.get("Features", "").split()}
-        affinity = getattr(os, "sched_getaffinity", None)
         return DeviceInfo(
             place=Place(self.kind),
             vendor="cpu",
             name=fields.get("model name") or platform.processor(),
             architecture=platform.machine(),
-            compute_units=len(affinity(0)) if affinity else os.cpu_count(),
+            compute_units=len(os.sched_getaffinity(0)),
             total_memory=self.usage(0).total,
             supports_bf16=bool(features & {"avx512_bf16", "amx_bf16", "bf16"}) if fields else None,
         )
@@ -71,7 +99,7 @@ class CpuBackend(HostBackend):
 
     kind = "cpu"
     strategies = ("pool", "direct", "torch")
-    _host_options = ("idle_seconds", "huge_pages")
+    options = ("idle_seconds", "huge_pages")
 
     def allocate(self, index: int, nbytes: int) -> HostRange:
         return self._new_range(nbytes, self.alignment)
@@ -82,23 +110,30 @@ class CpuBackend(HostBackend):
     def address(self, handle: HostRange) -> int:
         return handle.address
 
-    def _native_page_source(self, index: int, cached: bool) -> HostPages | None:
+    def page_source(self, cached: bool) -> Pages | None:
+        from memory._native.pool import HostPages
+
         return HostPages(self._huge_pages) if cached else None
 
-    def _reserve_address_range(self, index: int, nbytes: int) -> HostReservation:
-        return HostReservation(HostPages(self._huge_pages), nbytes)
+    def reserve_range(self, index: int, nbytes: int) -> AddressRange:
+        return reserve_host_range(nbytes, self._huge_pages)
 
-    def _resident_bytes(self) -> int:
+    def resident_bytes(self) -> int:
         import psutil
 
         return int(psutil.Process().memory_info().rss)
 
-    def _empty_upstream_cache(self, index: int) -> int:
+    def trim(self) -> None:
         trim_malloc()  # the objects of freed tensors and arrays were its
-        return 0
 
-    def _wrap_torch_stream(self, native: Any) -> Stream:
-        return self.default_stream(0)
+
+def as_host(backend: Backend) -> HostBackend | None:
+    return backend if isinstance(backend, HostBackend) else None
+
+
+def locks_pages(driver: Backend | None) -> bool:
+    """The simulated driver only pretends to."""
+    return driver is not None and driver.kind != "sim"
 
 
 @attrs.define(eq=False)
@@ -112,7 +147,7 @@ class PinnedBackend(HostBackend):
     """Host memory that is registered with an accelerator's driver, a segment at a time."""
 
     kind = "pinned"
-    _host_options = ("huge_pages",)
+    options = ("huge_pages",)
 
     def __init__(
         self,
@@ -120,7 +155,7 @@ class PinnedBackend(HostBackend):
         started_streams: Callable[[], Iterable[Stream]],
     ) -> None:
         self._find_driver = find_driver
-        self._export_streams = started_streams  # torch does not track our pinned blocks
+        self.export_streams = started_streams  # torch does not track our pinned blocks
 
     def info(self, index: int) -> DeviceInfo:
         driver = self._find_driver()
@@ -132,20 +167,20 @@ class PinnedBackend(HostBackend):
     def allocate(self, index: int, nbytes: int) -> _Pinned:
         driver = self._find_driver()
         # Whole pages: a driver refuses a range that shares one with another.
-        locked = bool(driver and driver._pin_locks_pages)
+        locked = locks_pages(driver)
         memory = self._new_range(nbytes, mmap.PAGESIZE, locked)
         if driver is not None:
             driver.pin(memory.address, memory.nbytes)
-        self._shares_pages_with_children |= locked
+        self.shares_pages_with_children |= locked
         return _Pinned(memory, driver)
 
     def free(self, index: int, handle: _Pinned, nbytes: int) -> None:
-        if handle.driver is None or (handle.driver._pin_locks_pages and handle.pid != os.getpid()):
+        if handle.driver is None or (locks_pages(handle.driver) and handle.pid != os.getpid()):
             return
         handle.driver.unpin(handle.range.address, handle.range.nbytes)
 
-    def _free_waits_for_devices(self, handle: _Pinned) -> bool:
-        return handle.driver is not None and handle.driver._unpin_waits
+    def free_waits_for_devices(self, handle: _Pinned) -> bool:
+        return locks_pages(handle.driver)
 
     def address(self, handle: _Pinned) -> int:
         return handle.range.address

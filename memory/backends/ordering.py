@@ -24,14 +24,14 @@ def order_behind(lead: Stream, other: Stream, event: Event | None, blocks: bool)
     `blocks` says that the caller is going to wait for `lead`. It is then not left waiting for a
     stream that stays paused, or waits for the caller. A graph waits only for work of its own.
     """
-    if other is lead or other.backend._lost_in_fork or not queues_work(other):
+    if other is lead or other.backend.lost_in_fork or not queues_work(other):
         return
     if lead.backend is other.backend and not blocks:
         is_possible = getattr(lead, "_can_queue_wait", lambda *_: True)(other, event)
     else:
         is_possible = can_block_on(other, event)
     if is_possible:
-        lead.wait_event(event or other.record_event())
+        lead._follow(other, event or other.record_event())
 
 
 def record_on(stream: Stream, lease: Lease | None, memory: Any) -> None:
@@ -51,7 +51,7 @@ def record_on(stream: Stream, lease: Lease | None, memory: Any) -> None:
     if place.kind == stream.place.kind and stream.native is not None:
         # Beside our own blocks, only storage from torch's allocator is resizable.
         is_torchs = lease is not None or (storage is not None and storage.resizable())
-        if is_torchs and stream.backend._torch_records_streams():
+        if is_torchs and stream.backend._torch and stream.backend._torch.cache.records_streams():
             flat = lease.torch_tensor() if lease else torch_bytes(str(place), 0).set_(storage)
             return flat.record_stream(stream.native)
     # Nothing tells us when it is freed, so cover the work queued so far.
@@ -98,7 +98,7 @@ def take_on_current_stream(lease: Lease) -> bool:
     That waits for the stream which had it last. False if it has to be asked again next time.
     """
     own, backend = lease.stream, lease.source.backend
-    if not queues_work(own) or backend._lost_in_fork:
+    if not queues_work(own) or backend.lost_in_fork:
         return False
     current, last = backend.current_stream(own.place.index or 0), lease.last_stream or own
     if current is last:
@@ -116,7 +116,7 @@ def take_on_current_stream(lease: Lease) -> bool:
 def follow_copies(lease: Lease, copies: list[QueuedCopy]) -> None:
     """Has the current stream of a block's device wait for these."""
     backend = lease.source.backend
-    if not backend._lost_in_fork:
+    if not backend.lost_in_fork:
         current = backend.current_stream(lease.source.place.index or 0)
         for each in copies:
             order_behind(current, each.stream, each.event, blocks=False)

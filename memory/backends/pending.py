@@ -13,9 +13,10 @@ import attrs
 
 from memory._errors import UnsupportedError
 from memory._native.devices import Poller, RawEvent
+from memory._native.signals import is_interrupt
 from memory.interface.backend import Backend
 from memory.interface.place import CPU, SHARED, Place
-from memory.interface.signals import uninterrupted
+from memory.interface.signals import ignoring_errors, restarted
 from memory.interface.streams import Event, Stream
 from memory.interface.threads import ProcessLock
 
@@ -35,11 +36,11 @@ _inherited: list[_Entry] = []
 _PATIENCE_SECONDS = 10  # for a stream that cannot be waited for
 
 
-@uninterrupted
+@restarted
 def hold(stream: Stream, held: object, place: Place | None = None) -> None:
     """Keep `held` until the work now on `stream` is done. Never blocks, and never fails."""
     entry = _Entry(held, place)
-    if stream.backend._lost_in_fork:
+    if stream.backend.lost_in_fork:
         if place not in (CPU, SHARED):  # which the parent's streams cannot reach here
             _inherited.append(entry)
     elif not _passed(stream, entry):
@@ -119,10 +120,9 @@ def drain(place: Place, deadline: float) -> None:
     poll()
 
 
-@uninterrupted
 def _is_worth_waiting_for(stream: Stream, entries: deque[_Entry]) -> bool:
     """Drops the entries that the stream has passed."""
-    with contextlib.suppress(Exception):  # a failing stream keeps what it holds
+    with ignoring_errors:  # a failing stream keeps what it holds
         while entries and stream.can_wait():
             # The stream is asked only for a missing event, since an external one may be gone.
             event = entries[0].event = entries[0].event or stream.record_event()
@@ -151,11 +151,12 @@ def _passed(stream: Stream, entry: _Entry) -> bool:
     except UnsupportedError:  # the event is part of another thread's graph
         entry.event = None
         return False
-    except Exception:
+    except Exception as error:
+        if is_interrupt(error):
+            raise
         return False  # asked again at the next poll
 
 
-@uninterrupted
 def _advance(stream: Stream, queue: deque[_Entry]) -> None:
     with contextlib.suppress(IndexError, ValueError):  # it is empty, or another thread is at it
         while _passed(stream, entry := queue[0]):
@@ -164,5 +165,5 @@ def _advance(stream: Stream, queue: deque[_Entry]) -> None:
     with _lock():
         if not queue and _queues.get(stream) is queue:
             del _queues[stream]
-            if queue:  # a destructor or another thread slipped in
-                _queues.setdefault(stream, deque()).extend(queue)
+            if queue and _queues.setdefault(stream, queue) is not queue:  # something slipped in
+                _queues[stream].extend(queue)

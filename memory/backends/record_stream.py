@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from memory import _torch_private
+from memory import _patches, _torch_private
 from memory._native.handles import locate
 from memory.backends.ordering import record_on
 
@@ -17,23 +17,19 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_kernels: list[torch.library.Library] = []  # one for the process, which is never taken off
 
 
 def see_record_stream() -> None:
-    if not _kernels:
-        _kernels.append(torch.library.Library("aten", "IMPL"))
-        # Every call passes this key, which has no kernel of torch's for this operator.
-        _kernels[0].impl("record_stream", _record_stream, "BackendSelect", with_keyset=True)
+    _patches.RECORD_STREAM.apply(_record_stream)
 
 
 def _record_stream(keys: Any, tensor: torch.Tensor, stream: torch.Stream) -> None:
     lease = None if _thread.recording or tensor.is_cpu else locate(tensor)
-    ours = lease and lease.source.backend._wrap_torch_stream(stream)
-    if ours is None:
+    backend = lease and lease.source.backend._torch
+    if not backend:
         return _torch_private.record_stream_below(keys, tensor, stream)
     try:
         _thread.recording = True
-        record_on(ours, lease, tensor)
+        record_on(backend.wrap_stream(stream), lease, tensor)
     finally:
         _thread.recording = False

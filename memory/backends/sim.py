@@ -5,19 +5,21 @@ from __future__ import annotations
 import mmap
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import attrs
 
 from memory._errors import BackendError, InvalidValueError
 from memory._native.handles import check_size, move_bytes
-from memory._native.pool import HostPages, HostRange, HostReservation
+from memory._native.signals import Undo
+from memory._native.system import HostRange
+from memory.backends.host import reserve_host_range
 from memory.backends.sim_stream import SimStream, streams_of
-from memory.interface.backend import Backend, Span
+from memory.interface.backend import AddressRange, Backend, Span
 from memory.interface.options import SimDevice
 from memory.interface.place import Place
 from memory.interface.records import DeviceInfo, Usage
-from memory.interface.signals import scope, uninterrupted
+from memory.interface.signals import destructor, restarted
 from memory.interface.streams import Stream
 from memory.interface.threads import ProcessLock
 
@@ -40,8 +42,6 @@ class Injection:
 class SimBackend(Backend):
     kind = "sim"
     addressable = host_visible = can_pin = True
-    _pin_locks_pages = False
-    _owns_all_tensors = True
 
     def __init__(self, devices: Sequence[SimDevice]) -> None:
         self._devices = tuple(devices)
@@ -50,10 +50,13 @@ class SimBackend(Backend):
         self._injections: dict[str, Injection] = {}
         self.pinned: dict[int, int] = {}  # address -> size
 
-    def inject(self, call: str, after: int, times: int, error: BaseException | None) -> Injection:
+    def inject(
+        self, undo: Undo, call: str, after: int, times: int, error: BaseException | None
+    ) -> Injection:
         if call not in CALLS:
             raise InvalidValueError(f"call must be one of {', '.join(CALLS)}, got {call!r}")
         injection = Injection(check_size(after, "after"), check_size(times, "times"), error)
+        undo.add(setattr, injection, "times", 0)
         self._injections[call] = injection
         return injection
 
@@ -96,34 +99,20 @@ class SimBackend(Backend):
         capacity = self._devices[index].capacity
         return Usage(capacity - self._used[index], capacity)
 
-    @scope
-    def _taking(self, index: int, nbytes: int) -> Iterator[None]:
-        self._trip("allocate")
-        with self._lock():
-            if self._used[index] + nbytes > self._devices[index].capacity:
-                raise MemoryError(f"sim:{index} has no room for {nbytes} bytes")
-            yield
-            self._used[index] += nbytes
+    def allocate(self, index: int, nbytes: int) -> _Segment:
+        charge = _Charge(self, index)
+        charge.grow_to(nbytes)
+        return _Segment(charge, HostRange(nbytes, self.alignment, sparse=True))
 
-    def _give_back(self, index: int, nbytes: int) -> None:
-        with self._lock():
-            self._used[index] -= nbytes
-
-    @uninterrupted
-    def allocate(self, index: int, nbytes: int) -> HostRange:
-        with self._taking(index, nbytes):
-            return HostRange(nbytes, self.alignment, sparse=True)
-
-    def free(self, index: int, handle: HostRange, nbytes: int) -> None:
+    def free(self, index: int, handle: _Segment, nbytes: int) -> None:
         self._trip("free")
-        self._give_back(index, nbytes)
+        handle.charge.set(0)
 
-    @uninterrupted
-    def _reserve_address_range(self, index: int, nbytes: int) -> _SimRange:
-        return _SimRange(self, index, HostReservation(HostPages("auto"), nbytes))
+    def reserve_range(self, index: int, nbytes: int) -> AddressRange:
+        return _SimRange(_Charge(self, index), reserve_host_range(nbytes, "auto"))
 
-    def address(self, handle: HostRange) -> int:
-        return handle.address
+    def address(self, handle: _Segment) -> int:
+        return handle.memory.address
 
     def can_copy(self, dst: Place, src: Place) -> bool:
         """Two sim devices have no direct route, so copies between them are staged."""
@@ -155,13 +144,44 @@ class SimBackend(Backend):
                 stream.synchronize()
 
 
-@attrs.frozen
-class _SimRange:
-    """Virtual memory, whose pages count against the device's capacity."""
+@attrs.define(eq=False)
+class _Charge:
+    """Bytes that count against a device's capacity, at most for as long as this lives."""
 
     backend: SimBackend
     index: int
-    host: HostReservation
+    nbytes: int = 0
+
+    def grow_to(self, nbytes: int) -> None:
+        backend, more = self.backend, nbytes - self.nbytes
+        backend._trip("allocate")
+        with backend._lock():
+            if backend._used[self.index] + more > backend._devices[self.index].capacity:
+                raise MemoryError(f"sim:{self.index} has no room for {more} bytes")
+            self.set(nbytes)
+
+    @restarted
+    def set(self, nbytes: int) -> None:
+        with self.backend._lock():
+            self.backend._used[self.index] += nbytes - self.nbytes
+            self.nbytes = nbytes
+
+    @destructor
+    def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not finalizing() and hasattr(self, "nbytes"):  # an interrupt may have ended __init__
+            self.set(0)
+
+
+@attrs.frozen
+class _Segment:
+    charge: _Charge
+    memory: HostRange
+
+
+@attrs.frozen
+class _SimRange:
+    charge: _Charge
+    host: AddressRange
 
     @property
     def address(self) -> int:
@@ -171,20 +191,15 @@ class _SimRange:
     def committed(self) -> int:
         return self.host.committed
 
-    @uninterrupted
     def commit(self, nbytes: int) -> None:
-        more = nbytes + -nbytes % mmap.PAGESIZE - self.committed
-        if more > 0:
-            with self.backend._taking(self.index, more):
+        if (whole := nbytes + -nbytes % mmap.PAGESIZE) > self.committed:
+            try:
+                self.charge.grow_to(whole)
                 self.host.commit(nbytes)
+            finally:
+                self.charge.set(self.committed)
 
-    @uninterrupted
+    @restarted
     def decommit(self, keep: int) -> None:
-        before = self.committed
         self.host.decommit(keep)
-        self.backend._give_back(self.index, before - self.committed)
-
-    @uninterrupted
-    def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not finalizing():
-            self.decommit(0)
+        self.charge.set(self.committed)

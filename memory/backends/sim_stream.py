@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import os
+import queue
 import sys
 import threading
 import time
@@ -16,11 +19,11 @@ from memory._errors import BackendError, InvalidTypeError
 from memory.backends import pending
 from memory.interface.backend import Backend
 from memory.interface.place import Place
-from memory.interface.signals import LiveObjects, start_thread, uninterrupted
+from memory.interface.signals import LiveObjects, restarted, start_thread
 from memory.interface.streams import Event, Stream, check_event
 
 _LINGER_SECONDS = 0.05  # how long an idle worker waits for more
-_POLL_SECONDS = 0.02  # the longest that a wait puts off a signal handler
+_POLL_SECONDS = 0.02  # in case an interrupt has kept a waiter from being woken
 _RESUME_SECONDS = 2  # how long our own waits give another thread to resume a paused stream
 _all: LiveObjects[SimStream] = LiveObjects()
 
@@ -62,24 +65,39 @@ class SimStream(Stream):
     def _reset(self) -> None:
         # Guards the fields below. Events read the two counts without it, as the collector may
         # ask for one at any moment.
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        # An interrupt could leave a Condition locked, so each waiter has a queue to be woken by.
+        self._waiters: list[queue.SimpleQueue[None]] = []
         self._jobs: deque[Callable[[], object]] = deque()
         self._waits: dict[int, SimEvent] = {}  # queued waits for other streams, by position
         self._done = self._queued
         self._worker: threading.Thread | None = None
         self._failure: BaseException | None = None
 
-    @uninterrupted
     def pause(self) -> None:
         """Start no more work until `resume()`."""
-        with self._changed:
-            self._paused = True
+        self._paused = True
 
-    @uninterrupted
+    @restarted
     def resume(self) -> None:
-        with self._changed:
-            self._paused = False
-            self._changed.notify_all()
+        self._paused = False
+        self._wake_waiters()
+
+    def _wake_waiters(self) -> None:
+        with self._lock:
+            while self._waiters:
+                self._waiters.pop().put(None)
+
+    def _wait_until(self, is_true: Callable[[], object], seconds: float = math.inf) -> None:
+        deadline, woken = time.monotonic() + seconds, queue.SimpleQueue[None]()
+        while True:
+            with self._lock:
+                if is_true() or (left := deadline - time.monotonic()) <= 0:
+                    return
+                if woken not in self._waiters:
+                    self._waiters.append(woken)
+            with contextlib.suppress(queue.Empty):
+                woken.get(timeout=min(left, _POLL_SECONDS))
 
     def launch(self, fn: Callable[..., object], /, *args: Any) -> None:
         """Queue `fn(*args)`, under the caller's grad mode. It keeps its arguments alive."""
@@ -106,6 +124,9 @@ class SimStream(Stream):
             self._enqueue(check_event(event).synchronize)
         elif event.stream._done < event.position:
             self._enqueue(lambda: event.stream._wait_for(event.position), event)
+
+    def _follow(self, stream: object, event: Event) -> None:
+        self.wait_event(event)
 
     def can_wait(self) -> bool:
         return not self._stalls_before(self._queued)
@@ -134,21 +155,26 @@ class SimStream(Stream):
         waits = (event for at, event in self._waits.copy().items() if at <= position)
         return any(event.stream._stalls_before(event.position) for event in waits)
 
-    @uninterrupted
     def _enqueue(self, job: Callable[[], object], waits_for: SimEvent | None = None) -> None:
         if threading.current_thread() is self._worker:
             job()  # work that queues more work is already in its turn
             return
-        with self._changed:
+        with self._lock:
             if self._worker is None:
-                self._worker = start_thread(self._work, str(self.place))
-            self._jobs.append(job)
+                worker = threading.Thread(target=self._work, name=str(self.place), daemon=True)
+                start_thread(worker)
+                self._worker = worker
+            # No handler can run between these lines, since none of them is a call.
+            self._jobs += (job,)
             self._queued += 1
             if waits_for is not None:
                 self._waits[self._queued] = waits_for
-            self._changed.notify_all()
+        self._wake_waiters()
 
     def _work(self) -> None:
+        with self._lock:
+            if self._worker is not threading.current_thread():  # its start was interrupted
+                return
         with self:
             while job := self._next_job():
                 try:
@@ -156,28 +182,23 @@ class SimStream(Stream):
                 except BaseException as error:
                     self._failure = self._failure or error
                 del job  # its arguments go before anyone learns that it is done
-                with self._changed:
+                with self._lock:
                     self._done += 1
                     self._waits.pop(self._done, None)
-                    self._changed.notify_all()
+                    self._wake_waiters()
 
     def _next_job(self) -> Callable[[], object] | None:
-        with self._changed:
-            if not self._changed.wait_for(lambda: self._jobs, _LINGER_SECONDS):
+        self._wait_until(lambda: self._jobs, _LINGER_SECONDS)
+        with self._lock:
+            if not self._jobs:
                 self._worker = None
                 return None
-            self._changed.wait_for(lambda: not self._paused)
-            return self._jobs.popleft()
+        self._wait_until(lambda: not self._paused)
+        return self._jobs.popleft()
 
     def _wait_for(self, position: int) -> None:
         if threading.current_thread() is not self._worker:
-            while self._done < position:
-                self._wait_briefly(position)
-
-    @uninterrupted  # an interrupt could leave the condition's lock held
-    def _wait_briefly(self, position: int) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._done >= position, _POLL_SECONDS)
+            self._wait_until(lambda: self._done >= position)
 
     def _raise_failure(self) -> None:
         failure, self._failure = self._failure, None

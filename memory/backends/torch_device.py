@@ -5,27 +5,28 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
 from memory import _torch_private
-from memory._errors import UnsupportedError
 from memory._native.devices import CurrentStream, RawStream
-from memory._native.handles import Lease, QueuedCopy, has_shim
-from memory._native.pool import Untracked
+from memory._native.handles import has_shim
+from memory._native.signals import Undo
 from memory.backends import pending
-from memory.backends.ordering import order_behind, record_current_stream
-from memory.backends.record_stream import see_record_stream
-from memory.backends.torch_cap import TorchCap
+from memory.backends.torch_cache import TorchCache, asking
+from memory.backends.torch_exports import TorchExports
 from memory.backends.torch_stream import OnlyStream, TorchStream
 from memory.backends.torch_tensors import torch_bytes
 from memory.backends.vendors import Vendor
 from memory.interface.backend import Backend, Span
 from memory.interface.place import Place
 from memory.interface.records import DeviceInfo, Usage
-from memory.interface.signals import LiveObjects, scope, start_thread
+from memory.interface.signals import LiveObjects, Scope, start_thread
 from memory.interface.streams import Stream
 
 _opened: LiveObjects[TorchBackend] = LiveObjects()
@@ -34,19 +35,21 @@ _opened: LiveObjects[TorchBackend] = LiveObjects()
 class TorchBackend(Backend):
     """A handle is a flat byte tensor from torch's own allocator."""
 
-    _has_torch_stats = True
+    _exports = TorchExports()
+    cache_type = TorchCache
     _started_before_fork = False
 
     def __init__(self, vendor: Vendor) -> None:
         self.vendor, self.kind = vendor, vendor.kind
         self.addressable = vendor.addressable
-        self._c10_device_type = vendor.c10_device_type if vendor.is_built() else -1
+        # The c10::DeviceType under which the shim can make its tensors, or -1.
+        self.c10_device_type = vendor.c10_device_type if vendor.is_built() else -1
         # Without addresses a part of a segment cannot have a storage, and so a life, of its own.
         self.strategies = ("torch", "pool", "direct") if vendor.addressable else ("torch",)
         self.module: Any = getattr(torch, vendor.kind, None)
         self._streams: dict[tuple[int, int], Stream] = {}
         self._current_streams: dict[int, CurrentStream] = {}
-        self._caps: dict[int, TorchCap] = {}
+        self._torch, self.cache = self, self.cache_type(self, self.module)
         _opened.add(self)
 
     def device_count(self) -> int:
@@ -56,7 +59,7 @@ class TorchBackend(Backend):
         return DeviceInfo(place=Place(self.kind, index), **self.vendor.describe(self.module, index))
 
     def usage(self, index: int) -> Usage:
-        with self._asking("a query for free memory"):
+        with asking(self.kind, "a query for free memory"):
             return self.vendor.usage(self.module, index)
 
     def torch_device(self, index: int) -> torch.device:
@@ -66,12 +69,14 @@ class TorchBackend(Backend):
         if nbytes >= 2**63:  # by rounding
             raise MemoryError(f"torch cannot be asked for {nbytes} bytes")
         self._load_shim()
+        from memory._native.pool import Untracked  # a table of another allocator does without
+
         with Untracked():
             return torch_bytes(self.torch_device(index), nbytes)
 
     def _load_shim(self) -> None:
         """With the first context or segment, since `current_stream` never loads it."""
-        if self._c10_device_type >= 0:
+        if self.c10_device_type >= 0:
             has_shim()
 
     def free(self, index: int, handle: torch.Tensor, nbytes: int) -> None:
@@ -105,13 +110,13 @@ class TorchBackend(Backend):
     def start(self, index: int) -> None:
         self.allocate(index, 1)
 
-    def _initialized(self) -> bool:
+    def is_initialized(self) -> bool:
         return self.vendor.streams and self.module is not None and self.module.is_initialized()
 
     def started(self, index: int) -> bool:
         if not self.vendor.streams:
             return True
-        return self._initialized() and self.vendor.has_context(index)
+        return self.is_initialized() and self.vendor.has_context(index)
 
     def capturing(self) -> bool:
         query = getattr(self.module, "is_current_stream_capturing", None)  # XPU: from torch 2.11
@@ -119,22 +124,32 @@ class TorchBackend(Backend):
 
     def current_device(self) -> int:
         # Asking torch would start the driver, or fail in a child forked after it started.
-        return int(self.module.current_device()) if self._initialized() else self._index.get()
+        return int(self.module.current_device()) if self.is_initialized() else self._index.get()
 
-    def _index_reader(self) -> Callable[[], int]:
+    def index_reader(self) -> Callable[[], int]:
+        """`current_device` of a started driver, with no Python frame."""
         return _torch_private.device_index_reader(self.kind) or self.current_device
 
     def set_device(self, index: int) -> None:
         if self.vendor.streams:
             self.module.set_device(index)
 
-    @scope
-    def use_device(self, index: int) -> Iterator[None]:
-        # torch's guard goes back without making a context on the device it left.
-        with self.module.device(index) if self.vendor.streams else contextlib.nullcontext():
-            yield
+    def use_device(self, index: int) -> AbstractContextManager[None]:
+        def switch(undo: Undo) -> None:
+            if self.vendor.streams:
+                undo.add(self._repair_device, self.current_device())
+                # torch's guard goes back without making a context on the device it left.
+                undo.enter(self.module.device(index))
 
-    def _wrap_torch_stream(self, native: Any) -> Stream:
+        return Scope(switch)
+
+    def _repair_device(self, index: int) -> None:
+        """After an interrupt inside torch's guard."""
+        if self.current_device() != index:
+            self.set_device(index)
+
+    def wrap_stream(self, native: Any) -> Stream:
+        """Our one object for a stream of torch's."""
         if not self.vendor.streams:
             return self.default_stream(native.device_index)
         index, number = key = (native.device_index, native.stream_id)
@@ -144,68 +159,26 @@ class TorchBackend(Backend):
                     stream_id=number, device_index=index, device_type=native.device_type
                 )
             handle = self.vendor.stream_handle(native) if self.vendor.is_built() else None
-            raw = None if handle is None else self._raw_stream(index, handle)
+            raw = None if handle is None else self.raw_stream(index, handle)
             place = Place(self.kind, index)
             self._streams.setdefault(key, TorchStream(self, place, native, handle, raw))
         return self._streams[key]
 
-    def _raw_stream(self, index: int, handle: int) -> RawStream | None:
+    def raw_stream(self, index: int, handle: int) -> RawStream | None:
         return None
 
-    def _note_unrecordable_export(self, lease: Lease) -> None:
-        if not self.vendor.is_built():
-            return
-        see_record_stream()
-        # torch.distributed records its streams past the dispatcher, and only on whole allocations.
-        if (
-            lease.torch_orders
-            and torch.distributed.is_available()
-            and torch.distributed.is_initialized()
-        ):
-            others = self._all_streams(lease.source.place.index or 0, often=False)
-            if others is not None:
-                lease.torch_orders = False
-                lease.use_on(others)
+    def all_streams(self, index: int, often: bool) -> Stream | None:
+        """Stands for the streams that torch may use unseen. `often` trades delay for less work."""
+        return None
 
-    def _export_dlpack(
-        self, tensor: Any, lease: Lease, copies: list[QueuedCopy], options: dict[str, Any]
-    ) -> Any:
-        own, current = lease.stream, self.current_stream(lease.source.place.index or 0)
-        to_host = options.get("dl_device") not in (None, tensor.__dlpack_device__())
-        is_copied = bool(options.get("copy") or to_host)
-        if own is not None and (is_copied or options.get("stream") != -1):
-            order_behind(own, lease.last_stream or own, None, blocks=False)
-            for each in copies:
-                order_behind(own, each.stream, each.event, blocks=False)
-        ordered = self._order_dlpack_consumer(own, options)
-        if own is None or self.capturing():
-            return tensor.__dlpack__(**ordered)
-        if not is_copied:
-            self._note_dlpack_consumer(lease, options.get("stream"))
-            return tensor.__dlpack__(**ordered)
-        # torch makes the copy on the current stream, and the consumer has to follow that.
-        order_behind(current, own, None, blocks=False)
-        if to_host:  # torch would wait with the interpreter lock held
-            current.synchronize()
-        capsule = tensor.__dlpack__(**ordered)
-        record_current_stream(lease)
-        self._order_dlpack_consumer(current, options)
-        return capsule
-
-    def _note_dlpack_consumer(self, lease: Lease, given: int | None) -> None:
-        """Keeps the block from reuse under the stream that a consumer has named."""
-        record_current_stream(lease)
-
-    def _order_dlpack_consumer(self, own: Stream | None, options: dict[str, Any]) -> dict[str, Any]:
-        """torch puts the consumer behind the current stream."""
-        if own is not None and options.get("stream") != -1 and not self.capturing():
-            self.current_stream(own.place.index or 0).wait_stream(own)
-        return options
+    def streams(self) -> list[Stream]:
+        """Those that we have seen."""
+        return list(self._streams.copy().values())
 
     def new_stream(self, index: int, priority: int) -> Stream:
         if not self.vendor.streams:
             return self.default_stream(index)
-        return self._wrap_torch_stream(self.module.Stream(device=index, priority=priority))
+        return self.wrap_stream(self.module.Stream(device=index, priority=priority))
 
     def default_stream(self, index: int) -> Stream:
         if index not in self._default_streams:
@@ -217,34 +190,46 @@ class TorchBackend(Backend):
             return OnlyStream(self, Place(self.kind, index), self.module)
         self._load_shim()
         # XPU has no default_stream(). On any vendor it is the current one of a new thread.
-        found = [self._ask_for_stream(index)]
-        start_thread(lambda: found.append(self._ask_for_stream(index)), self.kind).join()
-        return found[1]
+        self._ask_for_stream(index)  # here, where its error can be raised
+        found: Future[Stream] = Future()
+
+        def ask() -> None:
+            try:
+                found.set_result(self._ask_for_stream(index))
+            except BaseException as error:
+                found.set_exception(error)
+
+        start_thread(threading.Thread(target=ask, name=self.kind, daemon=True))
+        return found.result()
 
     def current_stream(self, index: int) -> Stream:
-        native = self._native_current_stream(index)
+        native = self.stream_reader(index)
         return self.default_stream(index) if native is None else native.get()
 
-    def _native_current_stream(self, index: int) -> CurrentStream | None:
+    def stream_reader(self, index: int) -> CurrentStream | None:
+        """What gives `current_stream` with no Python frame."""
         if index not in self._current_streams and self.vendor.streams:
             ask = functools.partial(self._ask_for_stream, index)
-            self._current_streams.setdefault(
-                index, CurrentStream(self._c10_device_type, index, ask)
-            )
+            self._current_streams.setdefault(index, CurrentStream(self.c10_device_type, index, ask))
         return self._current_streams.get(index)
 
     def _ask_for_stream(self, index: int) -> Stream:
         # The first such question makes a context on whichever device is current.
         with contextlib.nullcontext() if self._streams else self.use_device(index):
-            return self._wrap_torch_stream(self.module.current_stream(index))
+            return self.wrap_stream(self.module.current_stream(index))
 
-    @scope
-    def use_stream(self, stream: Stream) -> Iterator[None]:
-        if not self.vendor.streams:
-            yield
-            return
-        with self.module.device(stream.place.index), self.module.stream(stream.native):
-            yield
+    def use_stream(self, stream: Stream) -> AbstractContextManager[None]:
+        def switch(undo: Undo) -> None:
+            if self.vendor.streams:
+                undo.enter(self.use_device(index := stream.place.index or 0))
+                undo.add(self._repair_stream, self.current_stream(index))
+                undo.enter(self.module.stream(stream.native))
+
+        return Scope(switch)
+
+    def _repair_stream(self, stream: Stream) -> None:
+        if self.current_stream(stream.place.index or 0) is not stream:
+            self.module.stream(stream.native).__enter__()
 
     def synchronize(self, index: int) -> None:
         if self.vendor.streams:
@@ -252,64 +237,17 @@ class TorchBackend(Backend):
         elif wait := getattr(self.module, "synchronize", None):  # optional for PrivateUse1
             wait()
 
-    def _total_memory(self, index: int) -> int | None:
-        return self.info(index).total_memory  # which makes no context
-
-    def _allocator_name(self) -> str:
-        return "native"
-
-    def _reports_tensors(self) -> bool:
-        if (name := self._allocator_name()) != "native":
-            raise UnsupportedError(
-                f"install(devices=True) needs torch's own caching allocator on {self.kind}, which "
-                f"has {name!r}"
-            )
-        return self.vendor.is_built()
-
-    def _cap(self, index: int) -> TorchCap:
-        return self._caps.setdefault(index, TorchCap(self, self.module, index))
-
-    def _cap_torch(self, index: int, limit: int | None) -> bool:
-        return self._cap(index).set(limit)
-
-    def _torch_stat(self, index: int, stat: str, peak: bool) -> int:
-        with self._asking(f"the {'peak of the ' if peak else ''}stat torch_{stat}"):
-            return self.vendor.stat(self.module, index, stat, peak)
-
-    def _reset_torch_peaks(self, index: int) -> None:
-        if self._initialized():
-            self.module.reset_peak_memory_stats(index)
-
-    def _empty_upstream_cache(self, index: int) -> int:
-        if not self.started(index) or self.capturing():
-            return 0
-        try:
-            before = self._torch_stat(index, "reserved", False)
-            with self.use_device(index):
-                self.module.empty_cache()
-            return max(before - self._torch_stat(index, "reserved", False), 0)
-        except UnsupportedError:
-            getattr(self.module, "empty_cache", lambda: None)()
-            return 0
-
-    @contextlib.contextmanager
-    def _asking(self, what: str) -> Iterator[None]:
-        try:
-            yield
-        except (AttributeError, RuntimeError) as error:
-            raise UnsupportedError(f"{what} is unsupported on {self.kind}: {error}") from error
-
 
 def _before_fork() -> None:
     for backend in _opened:
         backend._index.set(backend.current_device())
-        backend._started_before_fork |= backend._initialized()
+        backend._started_before_fork |= backend.is_initialized()
 
 
 def _after_fork_in_child() -> None:
     for backend in _opened:
-        backend._lost_in_fork = backend._started_before_fork
-        if backend._lost_in_fork:
+        backend.lost_in_fork = backend._started_before_fork
+        if backend.lost_in_fork:
             pending.leave_to_parent(backend)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -28,12 +29,19 @@ class TorchEvent(Event):
         pending.poll()
 
 
-class TorchStream(Stream):
+class _StreamOfTorch(Stream):
+    def launch(self, fn: Callable[..., object], /, *args: Any) -> None:
+        """torch queues the operators that it calls."""
+        with self:
+            fn(*args)
+
+
+class TorchStream(_StreamOfTorch):
     _outlives_its_work = True  # its back end holds it
     backend: Any
 
     def __init__(
-        self, backend: Backend, place: Place, native: Any, handle: int | None, raw: RawStream | None
+        self, backend: Any, place: Place, native: Any, handle: int | None, raw: RawStream | None
     ) -> None:
         """`handle` is the driver's, and `raw` reaches that without torch."""
         self.backend, self.place, self.native = backend, place, native
@@ -41,7 +49,7 @@ class TorchStream(Stream):
         self._id, self._label, self._raw = native.stream_id, handle, raw
         # torch numbers its own streams, and knows any other by its handle.
         self._external = bool(handle) and handle == self._id
-        self._torch_records = backend._torch_records_streams()
+        self._torch_records = backend.cache.records_streams()
 
     @functools.cached_property
     def ptr(self) -> int:
@@ -63,12 +71,15 @@ class TorchStream(Stream):
         else:
             super().wait_event(event)  # one driver cannot wait for another
 
+    def _follow(self, stream: object, event: Any) -> None:
+        self.wait_event(event)
+
     def synchronize(self) -> None:
         (self._raw or self.native).synchronize()
         pending.poll()
 
     def can_wait(self) -> bool:
-        if self.backend._lost_in_fork or self.backend.capturing():
+        if self.backend.lost_in_fork or self.backend.capturing():
             return False
         return self._raw is None or self._external or not self._raw.is_capturing()
 
@@ -79,7 +90,7 @@ class TorchStream(Stream):
         return event is None and other._raw is not None and other._raw.is_capturing()
 
 
-class OnlyStream(Stream):
+class OnlyStream(_StreamOfTorch):
     """The one queue of a device whose module has no streams, such as MPS."""
 
     def __init__(self, backend: Backend, place: Place, module: Any) -> None:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from memory._errors import UnsupportedError
-from memory._native.pool import is_in_job
-from memory.allocators.arenas import Arenas
-from memory.job.figures import job_stats
-from memory.services.counters import Counters
+from memory._errors import StateError, UnsupportedError
+from memory.allocators.facade import standard_facade
+from memory.interface.functions import job_stats, stats, tag_stats
+from memory.interface.records import JobStats
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -39,7 +39,7 @@ _Rows = list[tuple[list[str], int | None]]
 
 
 class Collector:
-    def __init__(self, arenas: Arenas, counters: Counters) -> None:
+    def __init__(self) -> None:
         try:
             from prometheus_client import core
         except ImportError:
@@ -47,38 +47,36 @@ class Collector:
                 "prometheus_collector() needs prometheus-client; install it, or this project's "
                 "extra 'prometheus'"
             ) from None
-        self._arenas, self._counters, self._core = arenas, counters, core
+        self._core = core
 
     def __repr__(self) -> str:
         return "<Collector of the device_memory_* metrics>"
 
     def collect(self) -> Iterator[Metric]:
         """Only places in use are read, so a scrape starts no driver."""
-        places = [arena.place for arena in self._arenas.opened()]
-        stats = [self._counters.stats(place) for place in places]
+        facade = standard_facade()
+        places = [arena.place for arena in facade.arenas.opened()] if facade else []
+        figures = [stats(place) for place in places]
         for field, text in _PLACE_GAUGES.items():
-            rows: _Rows = [([str(each.place)], getattr(each, field)) for each in stats]
+            rows: _Rows = [([str(each.place)], getattr(each, field)) for each in figures]
             yield self._gauge(field, text, ["place"], rows)
         for field, text in _PLACE_COUNTERS.items():
             name = f"device_memory_{field}"
             counter = self._core.CounterMetricFamily(name, text, labels=["place"])
-            for each in stats:
+            for each in figures:
                 counter.add_metric([str(each.place)], getattr(each, field))
             yield counter
         tags = [
-            ([str(place), name], tag)
-            for place in places
-            for name, tag in self._counters.tag_stats(place).items()
+            ([str(place), name], tag) for place in places for name, tag in tag_stats(place).items()
         ]
         for field, text in _TAG_GAUGES.items():
             rows = [(labels, getattr(tag, field)) for labels, tag in tags]
             yield self._gauge(f"tag_{field}", text, ["place", "tag"], rows)
-        if is_in_job():
-            yield from self._job_metrics()
+        with contextlib.suppress(StateError):  # it is in none
+            yield from self._job_metrics(job_stats())
 
-    def _job_metrics(self) -> Iterator[Metric]:
+    def _job_metrics(self, job: JobStats) -> Iterator[Metric]:
         """Parts are summed, since a series for each short-lived worker would pile up."""
-        job = job_stats()
         for field, text in _JOB_GAUGES.items():
             yield self._gauge(f"job_{field}", text, [], [([], getattr(job, field))])
         rows: _Rows = [([part], sum(getattr(p, part) for p in job.processes)) for part in _PARTS]

@@ -14,6 +14,7 @@ from memory._errors import UnsupportedError
 from memory._native import pool as native
 from memory.allocators.arena import Arena
 from memory.allocators.arenas import Arenas
+from memory.backends.devices import torch_cache
 from memory.interface import kinds
 from memory.interface.backend import Backend
 from memory.interface.place import Place
@@ -34,9 +35,10 @@ class DeviceTensors:
         """Raises if it cannot be done. With no such device there is nothing to do."""
         from memory._shims import shim
 
-        for backend in map(self._arenas.devices.backend, kinds.BUILT_IN):
-            if backend._reports_tensors():
-                if backend._is_likely_present():  # or else it is built if the driver does start
+        for kind in (kind for kind in kinds.BUILT_IN if kind not in kinds.HOST):
+            backend = self._arenas.devices.backend(kind)
+            if (cache := torch_cache(backend)) and cache.can_be_tracked():
+                if cache.seems_to_have_devices():  # or else it is built if the driver does start
                     shim.load(shim.TRACKER)
                 self._backend = backend
 
@@ -59,7 +61,7 @@ class DeviceTensors:
         with self._lock():
             if (backend := self._backend) is None or self._counting or not self._wanted:
                 return
-            backend._reports_tensors()  # the program may have changed torch's allocator since
+            backend._torch.cache.can_be_tracked()  # the program may have changed it since
             _attach()
             self._counting = True
             for index in range(backend.device_count()):
@@ -74,10 +76,10 @@ class DeviceTensors:
 
     def _stop(self) -> None:
         with self._lock():
-            self._counting = False
             for arena, tracker in self._trackers.items():
                 tracker.stop()
                 arena.cap_torch(False)
+            self._counting = False
 
 
 @functools.cache

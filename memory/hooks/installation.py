@@ -4,25 +4,24 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import importlib
 import os
-import sys
 import warnings
-from typing import Any, Self
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self
 
-from memory import _torch_private
+from memory import _patches
 from memory._errors import BackendError, InvalidTypeError, StateError
 from memory._native import pool as native
-from memory.allocators.arenas import Arenas
+from memory._native.signals import enter_open_scope
 from memory.allocators.facade import Facade
 from memory.hooks.device_tensors import DeviceTensors
 from memory.interface.place import CPU
-from memory.interface.signals import entering, uninterrupted
+from memory.interface.signals import restarted
 from memory.interface.threads import ProcessLock
-from memory.job import inheritance
 
 _SWITCHES = ("torch", "numpy", "devices", "loaders")
-_LOADERS = "memory.loader.workers"
+# Each is called with the switches that are on, whenever those may have changed.
+observers: list[Callable[[list[str]], None]] = []
 
 
 class Installation:
@@ -31,11 +30,13 @@ class Installation:
     def __init__(self, hooks: Hooks, wanted: dict[str, bool]) -> None:
         self._hooks, self.wanted = hooks, wanted
 
-    @entering
-    def __enter__(self) -> Self:
-        return self
+    if TYPE_CHECKING:
 
-    @uninterrupted
+        def __enter__(self) -> Self: ...
+    else:
+        __enter__ = enter_open_scope
+
+    @restarted
     def __exit__(self, *exception: object) -> None:
         self._hooks.uninstall(self)
 
@@ -44,20 +45,14 @@ class Installation:
 
 
 class Hooks:
-    def __init__(self, arenas: Arenas, facade: Facade) -> None:
-        self._arenas, self._facade = arenas, facade
+    def __init__(self, facade: Facade, load_loaders: Callable[[], Callable[[bool], None]]) -> None:
+        self._arenas, self._facade, self._load_loaders = facade.arenas, facade, load_loaders
         self._lock = ProcessLock()
         self._active: list[Installation] = []
-        self._device_tensors = DeviceTensors(arenas)
+        self._device_tensors = DeviceTensors(facade.arenas)
+        self._switch_loaders: Callable[[bool], None] | None = None
 
-    def install(
-        self,
-        *,
-        torch: bool = True,
-        numpy: bool = True,
-        devices: bool = False,
-        loaders: bool = False,
-    ) -> Installation:
+    def install(self, torch: bool, numpy: bool, devices: bool, loaders: bool) -> Installation:
         wanted = dict(zip(_SWITCHES, (torch, numpy, devices, loaders), strict=True))
         for name, value in wanted.items():
             if not isinstance(value, bool):
@@ -76,50 +71,45 @@ class Hooks:
             if numpy:
                 _register_with_numpy()
             if loaders:
-                importlib.import_module(_LOADERS)  # here, where Ctrl-C can end torch's import
+                self._switch_loaders = self._load_loaders()
             arena.claimed |= on_cpu
         installation = Installation(self, wanted)
         try:
-            self._add(installation)
+            with self._lock():
+                self._active.append(installation)
+                self.switch()
         except BaseException:  # an interrupt: the caller will never get the scope
             self.uninstall(installation)
             raise
         return installation
 
-    @uninterrupted
-    def _add(self, installation: Installation) -> None:
-        with self._lock():
-            self._active.append(installation)
-            self.switch()
-
-    @uninterrupted
+    @restarted
     def uninstall(self, only: Installation | None = None) -> None:
         with self._lock():
             kept = [each for each in self._active if only is not None and each is not only]
             if kept != self._active:
+                self.switch(kept)
                 self._active = kept
-                self.switch()
 
-    def switch(self) -> None:
+    def switch(self, active: list[Installation] | None = None) -> None:
+        active = self._active if active is None else active
+        on = [name for name in _SWITCHES if any(each.wanted[name] for each in active)]
         pool = self._arenas.get(CPU).strategy.host_pool()
-        torch = self._wants("torch")
-        if pool is None and (torch or self._wants("numpy")):  # under `run`, after a later init()
+        if pool is None and ("torch" in on or "numpy" in on):  # under `run`, after a later init()
             text = "tensors and arrays are no longer counted, since cpu has the strategy 'direct'"
             warnings.warn(text, RuntimeWarning, 1)
-        native.hook_torch(pool if torch else None, os.environ.get("THP_MEM_ALLOC_ENABLE") == "1")
-        native.hook_numpy(pool if self._wants("numpy") else None)
-        if _register_with_torch.cache_info().currsize:
-            _route_storages(torch)
-        if native.is_in_job():
-            inheritance.hand_down(installed=[name for name in _SWITCHES if self._wants(name)])
-        self._device_tensors.switch(self._wants("devices"))
-        if _LOADERS in sys.modules:
-            from memory.loader import workers
-
-            workers.switch(self._wants("loaders"))
-
-    def _wants(self, name: str) -> bool:
-        return any(each.wanted[name] for each in self._active)
+        huge_pages = os.environ.get("THP_MEM_ALLOC_ENABLE") == "1"
+        native.hook_torch(pool if "torch" in on else None, huge_pages)
+        native.hook_numpy(pool if "numpy" in on else None)
+        if "torch" in on:
+            _patches.NEW_STORAGE.apply(_new_storage)
+        else:
+            _patches.NEW_STORAGE.remove()
+        self._device_tensors.switch("devices" in on)
+        if self._switch_loaders is not None:
+            self._switch_loaders("loaders" in on)
+        for observer in observers:
+            observer(on)
 
 
 @functools.cache
@@ -135,24 +125,15 @@ def _register_with_torch() -> int:
     return address
 
 
-def _route_storages(on: bool) -> None:
+def _new_storage(original: Any, cls: type, /, *args: Any, **options: Any) -> Any:
     """`UntypedStorage(n)`, and so deepcopy and unpickling, name torch's built-in allocator."""
     import torch
 
-    storage: Any = torch.UntypedStorage
-    if not on:
-        if "__new__" in vars(storage):
-            del storage.__new__
-        return
-
-    def new(cls: Any, *args: Any, **options: Any) -> Any:
-        device = options.get("device")
-        if "allocator" not in options and (device is None or torch.device(device).type == "cpu"):
-            options.pop("device", None)
-            options["allocator"] = _register_with_torch()
-        return _torch_private.new_storage(cls, *args, **options)
-
-    storage.__new__ = staticmethod(new)
+    device = options.get("device")
+    if "allocator" not in options and (device is None or torch.device(device).type == "cpu"):
+        options.pop("device", None)
+        options["allocator"] = _register_with_torch()
+    return original(cls, *args, **options)
 
 
 @functools.cache

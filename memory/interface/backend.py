@@ -5,19 +5,21 @@ from __future__ import annotations
 import abc
 import re
 import threading
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 import attrs
 
 from memory._errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from memory._native.dispatch import ThreadIndex
 from memory._native.handles import memory_at
+from memory._native.signals import Undo
 from memory.interface import kinds
-from memory.interface.backend_hooks import BackendHooks
+from memory.interface.exports import ExportRules
 from memory.interface.place import Place
 from memory.interface.records import DeviceInfo, Usage
-from memory.interface.signals import scope
+from memory.interface.signals import Scope
 from memory.interface.streams import ImmediateStream, Stream
 from memory.interface.table import forget_cached
 from memory.interface.threads import choice
@@ -28,10 +30,11 @@ if TYPE_CHECKING:
 
 @attrs.frozen
 class Span:
-    """One end of a copy: `nbytes` at `offset` in the memory behind `handle`.
+    """Bytes as a back end knows them: `nbytes` at `offset` in the memory behind `handle`.
 
     `handle` came from the back end's `allocate`, or is a flat byte tensor. On the host places
-    use `memory()`. `address` is real only where the back end is `addressable`.
+    use `memory()`. `address` is real only where the back end is `addressable`. A span from
+    `block.span()` holds the block, through `holder`.
     """
 
     place: Place
@@ -39,6 +42,7 @@ class Span:
     offset: int
     address: int
     nbytes: int
+    holder: object = attrs.field(default=None, eq=False, repr=False)
 
     def memory(self) -> memoryview:
         """The bytes themselves, where the CPU can reach them."""
@@ -47,7 +51,30 @@ class Span:
         return memory_at(self.address, self.nbytes)
 
     def part(self, start: int, nbytes: int) -> Span:
-        return Span(self.place, self.handle, self.offset + start, self.address + start, nbytes)
+        """The span of `nbytes` that begins `start` bytes into this one."""
+        offset, address = self.offset + start, self.address + start
+        return Span(self.place, self.handle, offset, address, nbytes, self.holder)
+
+
+class AddressRange(Protocol):
+    """Addresses that stay the same while pages come and go. It is released when it is dropped.
+
+    It is the `handle` of the spans that lie in it.
+    """
+
+    @property
+    def address(self) -> int:
+        """That of its first byte."""
+
+    @property
+    def committed(self) -> int:
+        """The bytes at its start that have pages, in whole pages."""
+
+    def commit(self, nbytes: int) -> None:
+        """Give pages to at least the first `nbytes`. A MemoryError changes nothing."""
+
+    def decommit(self, keep: int) -> None:
+        """Give back the pages beyond `keep` bytes. No queued work uses them."""
 
 
 class _Current(threading.local):
@@ -55,7 +82,7 @@ class _Current(threading.local):
         self.streams: dict[int, Stream] = {}
 
 
-class Backend(BackendHooks, abc.ABC):
+class Backend(abc.ABC):
     """A family of devices. Five methods are required; docs/backends.md has an example.
 
     Pools, counters, limits and stream safety are built on top, and are not its concern.
@@ -67,6 +94,11 @@ class Backend(BackendHooks, abc.ABC):
     can_pin = False
     alignment = 256
     strategies: tuple[str, ...] = ("pool", "direct")  # the first is the default
+    lost_in_fork = False  # set it in a forked child that must not call the driver
+
+    # The library's own accelerators add two capabilities to those of the public methods.
+    _exports = ExportRules()
+    _torch: Any = None  # its TorchBackend, if torch drives the device
 
     _index: ThreadIndex
     _current: _Current
@@ -103,6 +135,7 @@ class Backend(BackendHooks, abc.ABC):
         return len(devices) == 1 and devices.pop().kind == self.kind
 
     def address(self, handle: Any) -> int:
+        """That of a handle's first byte, where the back end is `addressable`."""
         raise self._unsupported("addresses")
 
     def tensor(self, index: int, handle: Any, offset: int, nbytes: int) -> torch.Tensor:
@@ -118,13 +151,19 @@ class Backend(BackendHooks, abc.ABC):
         return torch.device("cpu")
 
     def usage(self, index: int) -> Usage:
+        """The device's free and total bytes, over all processes."""
         raise self._unsupported("a query for free memory")
+
+    def reserve_range(self, index: int, nbytes: int) -> AddressRange:
+        """Addresses with no pages yet, for a Buffer's `max_nbytes`, `sleep` and `wake`."""
+        raise self._unsupported("max_nbytes, which needs virtual memory")
 
     def pin(self, address: int, nbytes: int) -> None:
         """Register host memory with the driver, or raise."""
         raise self._unsupported("pinned memory")
 
     def unpin(self, address: int, nbytes: int) -> None:
+        """Undo `pin`."""
         raise self._unsupported("pinned memory")
 
     def start(self, index: int) -> None:
@@ -132,6 +171,7 @@ class Backend(BackendHooks, abc.ABC):
         self.info(index)
 
     def started(self, index: int) -> bool:
+        """Whether the driver is running."""
         return True
 
     def capturing(self) -> bool:
@@ -139,51 +179,53 @@ class Backend(BackendHooks, abc.ABC):
         return False
 
     def current_device(self) -> int:
+        """The index of this thread's current device."""
         return self._index.get()
 
-    def _index_reader(self) -> Callable[[], int]:
-        """`current_device` of a started driver, without a Python call where that is possible."""
-        if type(self).current_device is not Backend.current_device:
-            return self.current_device
-        return self._index.get
-
     def set_device(self, index: int) -> None:
+        """Make a device current for this thread."""
         self._index.set(index)
         choice.note_index(self.kind, index)
 
-    @scope
-    def use_device(self, index: int) -> Iterator[None]:
-        previous = self.current_device()
-        self.set_device(index)
-        try:
-            yield
-        finally:
-            self.set_device(previous)
+    def use_device(self, index: int) -> AbstractContextManager[None]:
+        """A scope in which a device is current."""
+
+        def switch(undo: Undo) -> None:
+            undo.add(self.set_device, self.current_device())
+            self.set_device(index)
+
+        return Scope(switch)
 
     def new_stream(self, index: int, priority: int) -> Stream:
+        """A new queue of work. By default work is done before its call returns."""
         return ImmediateStream(self, Place(self.kind, index), priority)
 
     def default_stream(self, index: int) -> Stream:
+        """The stream that is current until another is chosen."""
         streams = self._default_streams
         return streams.get(index) or streams.setdefault(index, self.new_stream(index, 0))
 
     def current_stream(self, index: int) -> Stream:
+        """This thread's current stream on a device."""
         return self._current.streams.get(index) or self.default_stream(index)
 
-    @scope
-    def use_stream(self, stream: Stream) -> Iterator[None]:
-        index = stream.place.index or 0
-        previous = self.current_stream(index)
-        with self.use_device(index):
-            self._current.streams[index] = stream
-            try:
-                yield
-            finally:
-                self._current.streams[index] = previous
+    def use_stream(self, stream: Stream) -> AbstractContextManager[None]:
+        """A scope in which a stream and its device are current."""
+
+        def switch(undo: Undo) -> None:
+            index, streams = stream.place.index or 0, self._current.streams
+            undo.enter(self.use_device(index))
+            undo.add(streams.update, {index: self.current_stream(index)})
+            streams[index] = stream
+
+        return Scope(switch)
 
     def synchronize(self, index: int) -> None:
         """Wait for all work on a device. Override it along with `new_stream`."""
         self.default_stream(index).synchronize()
+
+    def _unsupported(self, what: str) -> UnsupportedError:
+        return UnsupportedError(f"the {self.kind} back end does not support {what}")
 
 
 def register_backend(backend: Backend | type[Backend]) -> None:

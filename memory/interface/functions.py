@@ -6,17 +6,20 @@
 from __future__ import annotations
 
 import functools
+import numbers
 from collections.abc import Callable, Iterable, MutableMapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+from memory._errors import NotInitializedError
 from memory._native.dispatch import Shortcut
-from memory._native.handles import is_torch_tensor, locate
-from memory._torch_private import compile_as, compiles_one_graph
+from memory._native.handles import is_torch_tensor, know_interface, locate
+from memory._torch_private import compile_as, compile_as_constant, compiles_one_graph
 from memory.interface.place import CPU, Place
 from memory.interface.table import utils as _utils
 from memory.interface.tag_scopes import EarlyTag
+from memory.interface.threads import choice
 
 if TYPE_CHECKING:
     from memory._native.handles import Allocation
@@ -30,9 +33,9 @@ if TYPE_CHECKING:
         Measurement,
         Reclaimer,
         Reservation,
-        Scope,
         TagScope,
         Trace,
+        WithBlock,
     )
     from memory.interface.records import DeviceInfo, JobStats, Refusal, Stats, TagStats, Usage
     from memory.interface.sizes import Size
@@ -43,8 +46,9 @@ F = TypeVar("F", bound=Callable[..., object])
 
 
 def _hot(function: F) -> F:
-    """The usual call, with two positional arguments, reaches the slot with no Python frame."""
-    return cast(F, functools.update_wrapper(Shortcut(function, _utils, 2), function))
+    """The usual call, with just the required arguments, reaches the slot with no Python frame."""
+    required = function.__code__.co_argcount - len(function.__defaults__ or ())
+    return cast(F, functools.update_wrapper(Shortcut(function, _utils, required), function))
 
 
 @_hot
@@ -55,11 +59,7 @@ def alloc(
 
     It is for use on `stream`, by default the current one, and is charged to `tag`.
     """
-    if tag is not None:
-        return _utils.alloc(place, nbytes, stream=stream, tag=tag)
-    if stream is not None:
-        return _utils.alloc(place, nbytes, stream=stream)
-    return _utils.alloc(place, nbytes)
+    return _utils.alloc(place, nbytes, stream=stream, tag=tag)
 
 
 def allocator_facade() -> AllocatorFacade:
@@ -74,8 +74,6 @@ def add_reclaimer(callback: Reclaimer, *, tag: str | None = None) -> Callable[[]
     Give the `tag` whose blocks it frees to have it called for that tag's budget too.
     Returns a function that removes it: `remove = memory.add_reclaimer(evict)`.
     """
-    if tag is None:  # a slot need not know of it
-        return _utils.add_reclaimer(callback)
     return _utils.add_reclaimer(callback, tag=tag)
 
 
@@ -233,16 +231,14 @@ def check() -> None:
 
 def install(
     *, torch: bool = True, numpy: bool = True, devices: bool = False, loaders: bool = False
-) -> Scope:
+) -> WithBlock:
     """Put ordinary CPU tensors and arrays on the `cpu` pool, from now on.
 
     With `devices`, ordinary CUDA, ROCm and XPU tensors are counted and limited too. With `loaders`,
     DataLoader batches travel through the `shared` pool. It also serves as a scope, which nests:
     `with memory.install(): ...`.
     """
-    # Plain calls, since Python checks for signals after one with `**`, and would lose the scope.
-    if devices is False and loaders is False:  # a slot need not know these two
-        return _utils.install(torch=torch, numpy=numpy)
+    # A plain call, since Python checks for signals after one with `**`, and would lose the scope.
     return _utils.install(torch=torch, numpy=numpy, devices=devices, loaders=loaders)
 
 
@@ -256,9 +252,43 @@ def init_devices(places: Iterable[PlaceLike]) -> None:
     _utils.init_devices(places)
 
 
-def device_info(place: PlaceLike) -> DeviceInfo:
-    """A device's properties. `device_contexts.info` is the faster way to them."""
-    return _utils.device_info(place)
+def device_info(place: PlaceLike | int | None = None) -> DeviceInfo:
+    """A device's properties, cached. By default it is the current one."""
+    try:
+        return _infos[current_place() if place is None else place]
+    except (KeyError, TypeError, NotInitializedError):
+        pass
+    return _look_up_info(place)
+
+
+def _look_up_info(place: PlaceLike | int | None, chosen: str = "") -> DeviceInfo:
+    resolved: Any = place
+    with suppress(NotInitializedError):  # the slot below has the better message
+        resolved = _utils.current_place(place)
+    found = _infos.get(resolved) or _utils.device_info(resolved)
+    _infos[resolved] = found
+    is_fixed = not isinstance(place, numbers.Integral | int | None) and Place.of(place) is resolved
+    if is_fixed and len(_infos) < 1024:
+        _infos[place] = found
+    return found
+
+
+def _info_when_compiling(place: PlaceLike | int | None = None) -> DeviceInfo:
+    if isinstance(place, Place):
+        place = place.kind if place.index is None else f"{place.kind}:{place.index}"
+    # Reading the label, and torch's current device, makes it compile again after a switch.
+    found = _look_up_info(place, choice.label)
+    if found.place.kind in ("cuda", "xpu"):
+        import torch
+
+        getattr(torch, found.place.kind).current_device()
+    return found
+
+
+_infos: dict[object, DeviceInfo] = {}  # by the spellings that always mean the same device
+_utils.watch(_infos.clear, "device_info")
+compile_as(device_info, _info_when_compiling)
+compile_as_constant(_look_up_info)
 
 
 def get_backend(place: PlaceLike) -> Backend:
@@ -292,25 +322,24 @@ def places() -> list[Place]:
     return _utils.places()
 
 
+@_hot
 def current_place(place: PlaceLike | int | None = None) -> Place:
     """The present device that `place` means to this thread, by default its current one."""
     return _utils.current_place(place)
 
 
 def set_current(place: PlaceLike | int) -> None:
-    """Make a device current for this thread: `device_contexts.set_current("cuda:1")`."""
+    """Make a device current for this thread: `memory.set_current("cuda:1")`."""
     _utils.set_current(place)
 
 
 def use(place: PlaceLike | int) -> AbstractContextManager[Place]:
-    """Switch the device, and not its stream, for a block: `with device_contexts.use("cuda:1"):`."""
+    """Switch the device, and not its stream, for a block: `with memory.use("cuda:1"):`."""
     return _utils.use(place)
 
 
 def grow_buffer(buffer: Allocation, nbytes: int, tag: str | None, move: Callable[[], None]) -> None:
     """Make a Buffer's block this large, or else call `move`, which takes a new one."""
-    if _utils.initialized and _utils.methods.grow_buffer is None:
-        return move()
     _utils.grow_buffer(buffer, nbytes, tag, move)
 
 
@@ -330,3 +359,6 @@ def place_of(memory: Any) -> Place:
     if lease is not None:
         return lease.source.place
     return Place.of(memory.device) if is_torch_tensor(memory) else CPU
+
+
+know_interface(_utils, place_of, CPU)

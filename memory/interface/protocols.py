@@ -52,19 +52,19 @@ class Counter(Protocol):
     def peak(self) -> int: ...
 
 
-class Scope(Protocol):
+class WithBlock(Protocol):
     def __enter__(self) -> Self: ...
 
     def __exit__(self, *exception: object) -> None: ...
 
 
-class TagScope(Scope, Protocol):
+class TagScope(WithBlock, Protocol):
     """A `with` block, or a decorator of functions, coroutines and generators."""
 
     def __call__(self, function: F) -> F: ...
 
 
-class Measurement(Scope, Protocol):
+class Measurement(WithBlock, Protocol):
     """What happened to a figure inside a `with` block. Readable during it and after."""
 
     @property
@@ -79,7 +79,7 @@ class Measurement(Scope, Protocol):
         """Both figures, for JSON or a logger."""
 
 
-class Trace(Scope, Protocol):
+class Trace(WithBlock, Protocol):
     """A recording, which runs for the length of its `with` block."""
 
     @property
@@ -103,6 +103,8 @@ class ContextParts:
     allocator: Allocator
     host_allocator: Allocator
     pinned_allocator: Allocator
+    # Gives this thread's current stream on the device, where that is quicker than asking `backend`.
+    current_stream: Callable[[], Stream] | None = None
 
 
 class ContextCell(Protocol[T_co]):

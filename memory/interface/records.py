@@ -10,6 +10,8 @@ from memory.interface.place import Place
 
 
 class Record:
+    """The base of frozen attrs classes that print with units, and as a table in a notebook."""
+
     __slots__ = ()
 
     def as_dict(self) -> dict[str, Any]:

@@ -1,97 +1,87 @@
 """Living with the program's signal handlers, which can raise between any two lines of Python.
 
-Three kinds of code must not be interrupted: destructors, where the exception would be lost; code
-that catches a driver's errors, which would take it for one; and the entry and exit of a scope,
-which would stay open. None of them may wait for long, since Ctrl-C waits for them.
+Such an exception is an interrupt. It would be lost in a destructor, be taken for a driver's error
+by code that catches those, and leave a `with` block half open. See docs/architecture.md.
 """
 
 from __future__ import annotations
 
-import contextlib
+import _thread
 import functools
 import signal
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, ParamSpec, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
-from memory._native.handles import Uninterrupted
+from memory._native.signals import IgnoringErrors, Restarted, Undo, close_scope
 
 F = TypeVar("F", bound=Callable[..., object])
-P = ParamSpec("P")
 T = TypeVar("T")
 
-# For a warning from the generator of a `scope`, to name the `with` statement. See `entering`.
-WITH_STACKLEVEL = 4 if sys.version_info < (3, 14) else 5
+ignoring_errors = IgnoringErrors()
 
 
-def uninterrupted(function: F) -> F:
-    """A decorator: signal handlers wait until the call has returned."""
-    return cast(F, functools.update_wrapper(Uninterrupted(function), function))
+def restarted(function: F) -> F:
+    """A decorator: an interrupt starts the call again, and is raised once it has ended."""
+    return cast(F, functools.update_wrapper(Restarted(function, False), function))
 
 
-def entering(enter: F) -> F:
-    """`uninterrupted`, for an `__enter__`.
+def destructor(function: F) -> F:
+    """`restarted`, for a `__del__` or a weak reference's callback."""
+    return cast(F, functools.update_wrapper(Restarted(function, True), function))
 
-    From Python 3.14, handlers run as a native `__enter__` returns, and `with` then never exits the
-    scope. None runs as a Python one returns, so there this is one, and exits the scope itself.
+
+def enter_scope(self: Any) -> Any:
+    """An `__enter__`. From Python 3.14 a compiled one could be interrupted as it returns."""
+    undo = Undo()
+    try:
+        result = self._open(undo)
+        undo._keep_for(self)
+        return result
+    except BaseException:
+        undo._run()
+        raise
+
+
+class Scope(Generic[T]):
+    """A `with` block or a decorator that closes wherever Ctrl-C lands.
+
+        def quiet(undo: memory.Undo) -> None:
+            undo.add(logger.setLevel, logger.level)
+            logger.setLevel("ERROR")
+
+        with memory.Scope(quiet): ...
+
+    A subclass may define `_open(self, undo)` in place of passing a function. If what it changes
+    belongs to the thread, it sets `_per_thread`, and many threads can then enter one object.
     """
-    held = uninterrupted(enter)
-    if sys.version_info < (3, 14):
-        return held
 
-    def enter_or_exit(self: Any) -> object:
-        entered: list[object] = []
-        try:
-            entered.extend(map(held, [self]))  # native, so no handler runs before it is noted
-        except BaseException:
-            if entered:
-                self.__exit__(None, None, None)
-            raise
-        return entered[0]
+    _per_thread = False
 
-    return cast(F, functools.update_wrapper(enter_or_exit, enter))
+    def __init__(self, open: Callable[[Undo], T]) -> None:
+        self._function = open
 
+    def _open(self, undo: Undo) -> T:
+        return self._function(undo)
 
-class _Scope(Generic[T]):
-    """What `scope` makes. Like contextlib's, it also serves as a decorator."""
+    if TYPE_CHECKING:
 
-    def __init__(self, make: functools.partial[Any]) -> None:
-        self._make = make
-        self._manager: contextlib.AbstractContextManager[T] = make()
+        def __enter__(self) -> T: ...
 
-    def __repr__(self) -> str:
-        return f"<{self._make.func.__name__}(), for a `with` block>"
-
-    @entering
-    def __enter__(self) -> T:
-        return self._manager.__enter__()
-
-    @uninterrupted
-    def __exit__(self, *exception: Any) -> None:
-        self._manager.__exit__(*exception)
+        def __exit__(self, *exception: object) -> None: ...
+    else:
+        __enter__, __exit__ = enter_scope, close_scope
 
     def __call__(self, function: F) -> F:
         def inside(*args: Any, **kwargs: Any) -> Any:
-            with _Scope(self._make):
+            with Scope(self._open):
                 return function(*args, **kwargs)
 
         return cast(F, functools.wraps(function)(inside))
 
-
-def scope(generator: Callable[P, Iterator[T]]) -> Callable[P, contextlib.AbstractContextManager[T]]:
-    """`contextlib.contextmanager`, for a scope that closes wherever an interrupt lands.
-
-    The generator may pass slow work to `interruptible`. It cannot suppress an exception.
-    """
-    manager = contextlib.contextmanager(generator)
-
-    @functools.wraps(generator)
-    def make(*args: P.args, **kwargs: P.kwargs) -> _Scope[T]:
-        return _Scope(functools.partial(manager, *args, **kwargs))
-
-    return make
+    def __repr__(self) -> str:
+        return "<Scope, for a `with` block>"
 
 
 class LiveObjects(Generic[T]):
@@ -111,13 +101,16 @@ class LiveObjects(Generic[T]):
         return iter([member for member in members if member is not None])
 
 
-@uninterrupted
-def start_thread(target: Callable[[], object], name: str) -> threading.Thread:
-    """A daemon that blocks all signals from its start, since those are for the program."""
-    thread = threading.Thread(target=target, name=name, daemon=True)
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    try:
-        thread.start()
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-    return thread
+def _block_signals(undo: Undo) -> None:
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    undo.add(signal.pthread_sigmask, signal.SIG_SETMASK, before)
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+
+
+def start_thread(thread: threading.Thread) -> None:
+    """With all signals blocked, since those are for the program.
+
+    Another thread calls its `start`, which an interrupt could leave with a lock held.
+    """
+    with Scope(_block_signals):
+        _thread.start_new_thread(thread.start, ())

@@ -36,6 +36,7 @@ def parse_size(value: Size, name: str, total: Callable[[], int] | None = None) -
 
 
 def format_size(nbytes: int) -> str:
+    """Bytes as people read them: `memory.format_size(3 << 20) == "3.00 MiB"`."""
     power = min((abs(nbytes).bit_length() - 1) // 10, 6)
     if power < 1:
         return f"{nbytes} B"

@@ -17,9 +17,9 @@ from typing import (
 )
 
 from memory._errors import InvalidTypeError, UnsupportedError
+from memory._native.signals import Undo, close_scope
 from memory.interface.place import Place
-from memory.interface.signals import entering, uninterrupted
-from memory.interface.threads import pop_guard, push_guard
+from memory.interface.signals import enter_scope
 
 
 def check_priority(priority: object) -> int:
@@ -62,7 +62,7 @@ class Stream(Protocol):
 
     def __cuda_stream__(self) -> tuple[int, int]:
         """The stream protocol of cuda.core and CuPy: its version, and `ptr`."""
-        if self.backend._cuda_stream_handle(self) is None:
+        if self.backend._exports.cuda_stream_handle(self) is None:
             raise UnsupportedError(f"__cuda_stream__ is for cuda, not for {self.place}")
         return 0, self.ptr
 
@@ -74,7 +74,11 @@ class Stream(Protocol):
         raise UnsupportedError(f"only a simulated stream can be resumed, not one of {self.place}")
 
     def launch(self, fn: Callable[..., object], /, *args: Any) -> None:
-        """Run `fn(*args)` as work of this stream: `stream.launch(torch.relu_, x)`."""
+        """Run `fn(*args)` as work of this stream: `stream.launch(torch.relu_, x)`.
+
+        Unless a back end can queue it, it runs now, once the earlier work is done.
+        """
+        self.synchronize()
         with self:
             fn(*args)
 
@@ -82,7 +86,7 @@ class Stream(Protocol):
         """An event that completes once the work queued so far has."""
 
     def wait_event(self, event: Event) -> None:
-        """Hold later work until `event` completes."""
+        """Hold later work until `event` completes. The library passes only this back end's own."""
         check_event(event).synchronize()
 
     def wait_stream(self, stream: StreamLike) -> None:
@@ -91,7 +95,14 @@ class Stream(Protocol):
             raise InvalidTypeError(f"expected a Stream or a torch stream, got {stream!r}")
         # torch's CPU streams give no event.
         if stream is not self and (event := stream.record_event()) is not None:
+            self._follow(stream, event)
+
+    def _follow(self, stream: StreamLike, event: Any) -> None:
+        """Wait for an event of that stream. One driver cannot wait for another's."""
+        if getattr(stream, "backend", None) is self.backend:
             self.wait_event(event)
+        else:
+            event.synchronize()
 
     def synchronize(self) -> None:
         """Block until the work queued so far is done."""
@@ -101,14 +112,28 @@ class Stream(Protocol):
         """False while waiting for this stream is illegal or endless, as in graph capture."""
         return True
 
-    @entering
-    def __enter__(self) -> Self:
-        push_guard(self.backend.use_stream(self))
+    def kept_in_capture(self) -> Stream:
+        """This stream, or the current one if this one's work would escape a graph capture."""
+        if not self.backend.capturing():
+            return self
+        current: Stream = self.backend.current_stream(self.place.index or 0)
+        with self:
+            return self if self.backend.capturing() else current
+
+    def _open(self, undo: Undo) -> Self:
+        undo.enter(self.backend.use_stream(self))
         return self
 
-    @uninterrupted
-    def __exit__(self, *exception: object) -> None:
-        pop_guard()
+    _per_thread: bool = True
+    if TYPE_CHECKING:
+
+        def __enter__(self) -> Self:
+            return self
+
+        def __exit__(self, *exception: object) -> None:
+            return None
+    else:
+        __enter__, __exit__ = enter_scope, close_scope
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} on {self.place}, priority {self.priority}>"
@@ -155,13 +180,3 @@ def outlives_its_work(stream: Stream) -> bool:
 def is_external(stream: Stream | None) -> bool:
     """Whether its owner may destroy it unseen. We then touch it only when a caller names it."""
     return getattr(stream, "_external", False)
-
-
-def kept_in_capture(stream: Stream) -> Stream:
-    """`stream`, unless its work would escape the graph that this thread is capturing."""
-    backend = stream.backend
-    if not backend.capturing():
-        return stream
-    current: Stream = backend.current_stream(stream.place.index or 0)
-    with stream:
-        return stream if backend.capturing() else current

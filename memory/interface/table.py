@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 import sys
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, final
+import weakref
+from collections.abc import Callable, Collection, Iterable
+from typing import TYPE_CHECKING, Any, Concatenate, NoReturn, ParamSpec, TypeVar, final
 
 import attrs
 
 from memory._errors import InvalidTypeError, NotInitializedError, UnsupportedError
-from memory.interface.signals import scope
+from memory._native.signals import Undo
+from memory.interface.fitting import Slot, fitted
+from memory.interface.signals import Scope, restarted
+from memory.interface.slots import SLOTS, MemoryMethods
 from memory.interface.threads import ProcessLock
 
-# A slot's signature stands once, on the plain function of its name in functions.py.
-Slot: TypeAlias = Callable[..., Any] | None
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def require_interpreter_lock() -> None:
@@ -25,88 +31,42 @@ def require_interpreter_lock() -> None:
         )
 
 
-@attrs.frozen(kw_only=True)
-class MemoryMethods:
-    """The table. A slot takes the arguments of the plain function of its name.
-
-    Example: `MemoryUtils.instance().init(MemoryMethods(alloc=my_alloc))`.
-    """
-
-    allocator_facade: Slot = None
-    alloc: Slot = None
-    add_reclaimer: Slot = None
-    release: Slot = None
-    set_limit: Slot = None
-    get_limit: Slot = None
-
-    copy: Slot = None
-    record_stream: Slot = None
-    in_same_stream: Slot = None
-
-    stat_current: Slot = None
-    stat_peak: Slot = None
-    reset_peak: Slot = None
-    counter: Slot = None
-    stats: Slot = None
-    measure: Slot = None
-    usage: Slot = None
-
-    tag: Slot = None
-    tag_stats: Slot = None
-    record: Slot = None
-    snapshot: Slot = None
-    check: Slot = None
-
-    install: Slot = None
-    uninstall: Slot = None
-
-    init_devices: Slot = None
-    device_info: Slot = None
-    get_backend: Slot = None
-    emplace_device_contexts: Slot = None
-    # device_contexts publishes the plain functions of these four.
-    places: Slot = None
-    current_place: Slot = None
-    set_current: Slot = None
-    use: Slot = None
-
-    # Called by a repeated memory.init(**options), and by memory.shutdown().
-    configure: Slot = None
-    close: Slot = None
-
-    # Called by Buffer. Without the first it grows through `alloc` and `copy` alone, and without the
-    # second it has no `max_nbytes`.
-    grow_buffer: Slot = None
-    reserve_buffer: Slot = None
-
-    headroom: Slot = None
-    last_oom: Slot = None
-    job_stats: Slot = None
-    prometheus_collector: Slot = None
-
-    def __attrs_post_init__(self) -> None:
-        for name in _SLOTS:
-            slot = getattr(self, name)
-            if slot is not None and not callable(slot):
-                raise InvalidTypeError(f"the slot {name!r} must be callable or None, got {slot!r}")
-
-
-_SLOTS = tuple(attrs.fields_dict(MemoryMethods))
 table_lock = ProcessLock()
-_caches: list[tuple[str, dict[Any, Any]]] = []
+_watchers: list[tuple[Callable[[], Callable[[], object] | None], tuple[str, ...]]] = []
 
 
-def clear_with(cache: dict[Any, Any], *slots: str) -> dict[Any, Any]:
-    """Have a cache emptied when one of the slots changes; for `device_info`, the devices too."""
-    _caches.extend((slot, cache) for slot in slots)
-    return cache
+def _tell_watchers(changed: Collection[str]) -> None:
+    for watcher in _watchers.copy():
+        if (callback := watcher[0]()) is None:
+            with contextlib.suppress(ValueError):  # another thread was first
+                _watchers.remove(watcher)
+        elif any(name in changed for name in watcher[1]):
+            callback()
 
 
 def forget_cached() -> None:
     """For when devices come or go."""
-    for slot, cache in _caches:
-        if slot == "device_info":
-            cache.clear()
+    _tell_watchers(["device_info"])
+
+
+def _check_names(names: Iterable[str]) -> None:
+    for name in set(names).difference(SLOTS):
+        raise InvalidTypeError(f"unknown slot {name!r}; the slots are {', '.join(SLOTS)}")
+
+
+def _with_defaults(methods: MemoryMethods | None) -> dict[str, Slot]:
+    given = {name: slot for name in SLOTS if (slot := getattr(methods, name, None)) is not None}
+    if methods is None or len(given) in (0, len(SLOTS)):
+        return given
+    from memory.services.defaults import derived_from
+
+    return derived_from(methods) | given
+
+
+def _takes_the_arguments_of(
+    _: Callable[P, object],
+) -> Callable[[Callable[..., T]], Callable[Concatenate[Any, P], T]]:
+    return lambda method: method
 
 
 def _refusal(name: str, initialized: bool) -> Callable[..., NoReturn]:
@@ -125,8 +85,9 @@ class MemoryUtils:
     Each method is the slot's own callable, or one that raises, so a call checks nothing.
     """
 
-    __slots__ = ("_methods", *_SLOTS)
+    __slots__ = ("_methods", "_slots", *SLOTS)
     _methods: MemoryMethods | None
+    _slots: dict[str, Slot]  # the table's and their defaults, before they were fitted
 
     if TYPE_CHECKING:
 
@@ -137,14 +98,17 @@ class MemoryUtils:
 
     @staticmethod
     def instance() -> MemoryUtils:
+        """The one object of this class."""
         return utils
 
     @property
     def initialized(self) -> bool:
+        """Whether there is a table."""
         return self._methods is not None
 
     @property
     def methods(self) -> MemoryMethods:
+        """The table, as it was given."""
         if self._methods is None:
             raise NotInitializedError("the method table was read before memory.init()")
         return self._methods
@@ -156,40 +120,57 @@ class MemoryUtils:
         require_interpreter_lock()
         self._fill(methods)
 
-    @scope
-    def override(self, **slots: Slot) -> Iterator[MemoryMethods]:
+    @_takes_the_arguments_of(MemoryMethods)
+    def override(self, **slots: Any) -> Scope[MemoryMethods]:
         """Replace slots for all threads inside a `with` block, which gets the table from before.
 
         Example: `with utils.override(usage=lambda place: Usage(0, 100)): ...`.
         """
-        for name in slots.keys() - _SLOTS:
-            raise InvalidTypeError(f"unknown slot {name!r}; the slots are {', '.join(_SLOTS)}")
-        with table_lock():
-            before = self.methods
-            self._fill(attrs.evolve(before, **slots))
-        try:
-            yield before
-        finally:
+
+        def restore(before: MemoryMethods) -> None:
             with table_lock():
                 # A shutdown or a new table inside the block is not undone.
                 if (now := self._methods) is not None:
                     ours = [name for name in slots if getattr(now, name) is slots[name]]
                     self._fill(attrs.evolve(now, **{name: getattr(before, name) for name in ours}))
 
+        def replace(undo: Undo) -> MemoryMethods:
+            _check_names(slots)
+            with table_lock():
+                before = self.methods
+                undo.add(restore, before)
+                self._fill(attrs.evolve(before, **slots))
+            return before
+
+        return Scope(replace)
+
+    def watch(self, callback: Callable[[], object], *slots: str) -> None:
+        """Call `callback()` once one of these slots changes: `utils.watch(cache.clear, "use")`.
+
+        `device_info` also changes when devices come or go. A method's object is held weakly.
+        """
+        _check_names(slots)
+        is_method = inspect.ismethod(callback)
+        _watchers.append((weakref.WeakMethod(callback) if is_method else lambda: callback, slots))
+
     def __repr__(self) -> str:
         return f"<MemoryUtils, {'' if self.initialized else 'not '}initialized>"
 
+    @restarted
     def _fill(self, methods: MemoryMethods | None) -> None:
         with table_lock():
-            before = getattr(self, "_methods", None)
-            for name in _SLOTS:
-                slot = getattr(methods, name, None)
-                setattr(self, name, _refusal(name, methods is not None) if slot is None else slot)
+            slots, before = _with_defaults(methods), self._slots
+            changed = [name for name in SLOTS if slots.get(name) is not before.get(name)]
+            for name in SLOTS:
+                if name not in slots:
+                    setattr(self, name, _refusal(name, methods is not None))
+                elif name in changed:
+                    setattr(self, name, fitted(name, slots[name]))
             self._methods = methods
-            for name, cache in _caches:
-                if getattr(methods, name, None) is not getattr(before, name, None):
-                    cache.clear()
+            _tell_watchers(changed)
+            self._slots = slots
 
 
 utils: MemoryUtils = object.__new__(MemoryUtils)
+utils._slots = {}
 utils._fill(None)

@@ -12,7 +12,8 @@ from typing import Any, Self, TypeVar, cast
 from memory import _torch_private
 from memory._errors import InvalidTypeError
 from memory._native.handles import check_tag_name
-from memory.interface.signals import entering, uninterrupted
+from memory._native.signals import Undo
+from memory.interface.signals import Scope
 from memory.interface.sizes import Size, parse_size
 from memory.interface.table import utils
 
@@ -23,7 +24,7 @@ OpenScope = Callable[[str], AbstractContextManager[object]]
 early_limits: dict[str, int | None] = {}
 
 
-class EarlyTag:
+class EarlyTag(Scope["EarlyTag"]):
     """What `tag` gives before init. It asks the table only when it is opened."""
 
     def __init__(self, name: str, limit: Size | EllipsisType | None) -> None:
@@ -35,15 +36,10 @@ class EarlyTag:
     def __call__(self, function: F) -> F:
         return decorated(function, self._name, _from_table)
 
-    @entering
-    def __enter__(self) -> Self:
+    def _open(self, undo: Undo) -> Self:
         self._scope = self._scope or _from_table(self._name)
-        self._scope.__enter__()
+        undo.enter(self._scope)
         return self
-
-    @uninterrupted
-    def __exit__(self, *exception: Any) -> None:
-        cast(AbstractContextManager[object], self._scope).__exit__(*exception)
 
     def __repr__(self) -> str:
         return f"<Tag {self._name!r}>"

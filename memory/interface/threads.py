@@ -2,7 +2,6 @@
 
 import os
 import threading
-from contextlib import AbstractContextManager
 from contextvars import ContextVar
 
 # Only the native tag scopes make its values, and allocations read them with no interpreter lock.
@@ -39,20 +38,4 @@ class _DeviceChoice(threading.local):
         self.choose(self.backend, self.kind)
 
 
-class _Guards(threading.local):
-    def __init__(self) -> None:
-        self.stack: list[AbstractContextManager[object]] = []
-
-
 choice = _DeviceChoice()
-_guards = _Guards()
-
-
-def push_guard(guard: AbstractContextManager[object]) -> None:
-    """For objects that many threads enter at once, and so cannot hold the guard themselves."""
-    guard.__enter__()
-    _guards.stack.append(guard)
-
-
-def pop_guard() -> None:
-    _guards.stack.pop().__exit__(None, None, None)

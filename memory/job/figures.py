@@ -6,8 +6,6 @@ from memory._errors import StateError
 from memory._native import pool as native
 from memory.interface.records import JobStats, ProcessStats
 
-_COMMIT_SLACK = 4 << 20  # a pool commits a little more than it is asked for
-
 
 def job_stats(fullest: bool = False) -> JobStats:
     """As of now, or of the fullest moment since `native.keep_fullest_moment`."""
@@ -22,14 +20,3 @@ def job_stats(fullest: bool = False) -> JobStats:
         peak=job["peak"],
         limit=job["limit"],
     )
-
-
-def job_headroom() -> int | None:
-    """None without a limit."""
-    if native.set_job_limit(None, may_raise=False) is None:
-        return None
-    job = native.read_job()
-    if job["limit"] is None:
-        return None
-    # What the processes hold besides changes by a little from one sample to the next.
-    return max(job["limit"] - job["used"] + job["cached"] - _COMMIT_SLACK, 0)

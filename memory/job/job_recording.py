@@ -9,10 +9,10 @@ import tempfile
 from pathlib import Path
 
 from memory._native import pool as native
+from memory.allocators.facade import standard_facade
 from memory.interface.place import CPU
 from memory.job import inheritance
 from memory.recording import labelling, outputs, trace_file, traces
-from memory.shared import sharing
 from memory.shared.open_files import OpenFile
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -22,7 +22,8 @@ _MOST_BLOCKS = 50_000  # in the last snapshot, whose dicts must not be what kill
 def _begin(descriptor: int, name: str) -> None:
     traces.warn_if_stacks_are_empty()
     native.open_journal(descriptor, name)
-    labelling.start(sharing.shared_place().arenas.get(CPU).ledger)
+    if facade := standard_facade():
+        labelling.start(_begin, facade.arenas.get(CPU).ledger)
 
 
 def join(name: str) -> None:
@@ -66,11 +67,12 @@ class JobRecording:
 
         try:
             labelling.refresh()
-            snapshot = traces.snapshot(sharing.shared_place().arenas, most_blocks=_MOST_BLOCKS)
+            facade = standard_facade()  # the program may have shut the library down
+            snapshot = traces.snapshot(facade.arenas.opened() if facade else [], _MOST_BLOCKS)
             journal = os.dup(native.journal_descriptor())
         finally:
             native.end_journal()
-            labelling.stop()
+            labelling.stop(_begin)
         try:
             with outputs.replacing(self.path) as file:
                 return viewer_file.write(file, journal, snapshot, most_events)

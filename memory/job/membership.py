@@ -13,6 +13,7 @@ from pathlib import Path
 from memory._errors import BackendError
 from memory._importing import when_imported
 from memory._native import pool as native
+from memory.hooks import installation
 from memory.interface.options import Options
 from memory.interface.sizes import format_size, parse_size
 from memory.interface.threads import ProcessLock
@@ -76,8 +77,14 @@ def _start(name: str) -> None:
 
 @functools.cache
 def _follow_imports() -> None:
+    installation.observers.append(_hand_down_switches)
     when_imported("pyarrow", arrow.count_its_pool)
     when_imported("multiprocessing.util", _name_forks)
+
+
+def _hand_down_switches(installed: list[str]) -> None:
+    if native.is_in_job():
+        inheritance.hand_down(installed=installed)
 
 
 def _name_forks() -> None:

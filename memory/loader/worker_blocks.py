@@ -9,8 +9,12 @@ import resource
 import time
 from collections.abc import Callable, Sequence
 
+import attrs
+
+from memory._lifecycle import init_unasked
 from memory._native.handles import Allocation, Lease
 from memory._native.pool import SharedPool, check_sharing
+from memory.allocators.facade import Facade, standard_facade
 from memory.interface.options import Options
 from memory.interface.place import SHARED
 from memory.shared import sharing
@@ -46,17 +50,20 @@ class WorkerBlocks:
     @functools.cached_property
     def can_share(self) -> bool:
         """Asked late, since the worker's own code may have confined it, as by chroot."""
-        return obstacle_to_sharing() is None
+        return obstacle_to_sharing() is None and self._facade is not None
 
     @functools.cached_property
-    def _place(self) -> sharing.SharedPlace:
-        """Found late, since the worker's own code may call init()."""
-        return sharing.shared_place(self._options)
+    def _facade(self) -> Facade | None:
+        """Found late, since the worker's own code may call init(), or put in a table of its own."""
+        options = attrs.evolve(self._options or Options(), job=False, job_limit=None)
+        init_unasked(**attrs.asdict(options, recurse=False))
+        return standard_facade()
 
     @functools.cached_property
     def _pool(self) -> SharedPool:
-        pool = self._place.pool
-        if (seconds := self._place.arenas.options.idle_seconds) is not None:
+        assert self._facade is not None
+        pool = sharing.pool_of(self._facade)
+        if (seconds := self._facade.arenas.options.idle_seconds) is not None:
             pool.set_idle_seconds(min(seconds, _IDLE_SECONDS))
         return pool
 
@@ -68,7 +75,8 @@ class WorkerBlocks:
         block = self._wait_for_cached(nbytes) if nbytes >= _SMALLEST_WAITED_FOR else None
         block = block or self._pool.take(nbytes)
         if block is None:  # the facade makes room, or raises
-            block = self._place.facade.allocate(self._place.arenas.get(SHARED), nbytes, None, None)
+            assert self._facade is not None
+            block = self._facade.allocate(self._facade.arenas.get(SHARED), nbytes, None, None)
         lease = block._lease()
         lease.is_batch = True
         return lease

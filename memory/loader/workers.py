@@ -11,13 +11,13 @@ import errno
 import pickle
 import time
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import attrs
 
-from memory import _torch_private
+from memory import _patches, _torch_private
 from memory._native.pool import name_process
+from memory.allocators.facade import standard_facade
 from memory.interface.options import Options
 from memory.loader.batches import BatchPickler, take_over_collation
 from memory.loader.worker_blocks import WorkerBlocks, obstacle_to_sharing
@@ -26,23 +26,29 @@ from memory.shared import reductions, sharing
 
 def switch(on: bool) -> None:
     """For the workers that start from now on."""
-    current = _torch_private.worker_loop()
-    if on and not isinstance(current, _WorkerLoop):
-        _torch_private.set_worker_loop(_WorkerLoop(current))
-    elif not on and isinstance(current, _WorkerLoop):
-        _torch_private.set_worker_loop(current.original)
+    if on:
+        _patches.WORKER_LOOP.apply(_WorkerLoop())
+    else:
+        _patches.WORKER_LOOP.remove()
 
 
 @attrs.frozen
 class _WorkerLoop:
-    original: Callable[..., None]
     options: Options | None = None  # the parent's, in a worker that was not forked
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _in_new_process, (sharing.shared_place().arenas.options,)
+        facade = standard_facade()
+        return _WorkerLoop, (facade and facade.arenas.options,)
 
     def __call__(
-        self, kind: Any, dataset: Any, indices: Any, results: Any, done: Any, *rest: Any
+        self,
+        original: Any,
+        kind: Any,
+        dataset: Any,
+        indices: Any,
+        results: Any,
+        done: Any,
+        *rest: Any,
     ) -> None:
         from multiprocessing.synchronize import Event  # absent from a Python without semaphores
 
@@ -55,11 +61,7 @@ class _WorkerLoop:
             blocks = WorkerBlocks(self.options, indices.empty)
             take_over_collation(blocks)
             results = _BatchQueue(results, blocks)
-        self.original(kind, dataset, indices, results, done, *rest)
-
-
-def _in_new_process(options: Options) -> _WorkerLoop:
-    return _WorkerLoop(_torch_private.worker_loop(), options)
+        original(kind, dataset, indices, results, done, *rest)
 
 
 def _can_share() -> bool:

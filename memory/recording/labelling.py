@@ -17,15 +17,15 @@ if TYPE_CHECKING:
 
 class _State:
     lock = ProcessLock()
-    users = 0
+    users: frozenset[object] = frozenset()
     census: Census | None = None
     waits_for_torch = False
 
 
-def start(ledger: native.Ledger) -> None:
+def start(user: object, ledger: native.Ledger) -> None:
     """A new recording needs all labels again, so it gets a new census."""
     with _State.lock():
-        _State.users += 1
+        _State.users |= {user}
         if not _State.waits_for_torch:
             _State.waits_for_torch = True
             when_imported("torch", functools.partial(_begin, ledger))
@@ -48,9 +48,9 @@ def refresh() -> None:
         native.take_census_now()
 
 
-def stop() -> None:
+def stop(user: object) -> None:
     with _State.lock():
-        _State.users -= 1
+        _State.users -= {user}
         if not _State.users:
             _close()
 

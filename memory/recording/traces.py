@@ -12,9 +12,11 @@ from typing import Any, Self
 from memory._errors import InvalidValueError, StateError
 from memory._native.handles import check_size
 from memory._native.pool import KNOWS_THIS_PYTHON, Capture, Ring
+from memory._native.signals import Undo
+from memory.allocators.arena import Arena
 from memory.allocators.arenas import Arenas
 from memory.interface.place import CPU
-from memory.interface.signals import entering, uninterrupted
+from memory.interface.signals import Scope
 from memory.interface.threads import ProcessLock
 from memory.recording import labelling, trace_file
 from memory.recording.origins import is_our_frame
@@ -38,8 +40,8 @@ _LABEL, _OUTSIDE, _OUTSIDE_END = range(len(_ACTIONS), len(_ACTIONS) + 3)
 class _Moment:
     """The state of all places, copied as of one instant and put into words later."""
 
-    def __init__(self, arenas: Arenas, ring: Ring | None = None, stop: bool = False) -> None:
-        opened = sorted(arenas.opened(), key=lambda arena: (arena.place.kind, arena.index))
+    def __init__(self, arenas: list[Arena], ring: Ring | None = None, stop: bool = False) -> None:
+        opened = sorted(arenas, key=lambda arena: (arena.place.kind, arena.index))
         self.places = [str(arena.place) for arena in opened]
         self.capture = Capture([arena.ledger for arena in opened], ring, stop)
 
@@ -176,7 +178,7 @@ def _events(
     return traces
 
 
-def snapshot(arenas: Arenas, most_blocks: int | None = None) -> dict[str, Any]:
+def snapshot(arenas: list[Arena], most_blocks: int | None = None) -> dict[str, Any]:
     return _Moment(arenas).snapshot(most_blocks)
 
 
@@ -191,11 +193,11 @@ def warn_if_stacks_are_empty() -> None:
             f"stacks are empty on Python {platform.python_version()}, which is newer than any that "
             "this release of device-memory was tested on",
             RuntimeWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
 
 
-class Recording:
+class Recording(Scope["Recording"]):
     def __init__(
         self, arenas: Arenas, *, stacks: bool = False, max_events: int = 1_000_000
     ) -> None:
@@ -207,28 +209,30 @@ class Recording:
         self._ring: Ring | None = None
         self._last: _Moment | None = None
 
-    @entering
-    def __enter__(self) -> Self:
+    def _open(self, undo: Undo) -> Self:
         with self._lock():
             if self._ring is not None or self._last is not None:
                 raise StateError("a recording serves once; call memory.record() again")
-            self._ring = Ring(self._capacity, self._stacks)
+            undo.add(labelling.stop, self)
+            undo.add(setattr, self, "_ring", None)
+            ring = Ring(self._capacity, self._stacks)
+            undo.add(ring.stop)
+            undo.add(self._finish)
+            self._ring = ring
             if self._stacks:
-                labelling.start(self._arenas.get(CPU).ledger)
+                labelling.start(self, self._arenas.get(CPU).ledger)
         return self
 
-    @uninterrupted
-    def __exit__(self, *exception: object) -> None:
+    def _finish(self) -> None:
         with self._lock():
-            self._last, self._ring = self._moment(stop=True), None
-            if self._stacks:
-                labelling.stop()
+            if self._ring is not None and self._last is None:
+                self._last = self._moment(stop=True)
 
     def _moment(self, stop: bool = False) -> _Moment:
         ring = self._running()
         if self._stacks:
             labelling.refresh()
-        return _Moment(self._arenas, ring, stop)
+        return _Moment(self._arenas.opened(), ring, stop)
 
     def _running(self) -> Ring:
         if self._ring is None:

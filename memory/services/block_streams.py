@@ -26,4 +26,4 @@ class Ordering:
             raise InvalidValueError(
                 f"this {type(memory).__name__} is not on one of our blocks, so it has no stream"
             )
-        return not ours.backend._stream_ordered if lease.stream is None else lease.stream is ours
+        return ours.place.is_host if lease.stream is None else lease.stream is ours

@@ -8,11 +8,10 @@ from typing import Generic, TypeVar
 import attrs
 
 from memory._errors import InvalidTypeError, StateError
-from memory.allocators.facade import Facade
-from memory.backends.devices import Devices
+from memory.backends.devices import Devices, stream_reader
 from memory.interface.place import CPU, PINNED, Place, PlaceLike
-from memory.interface.protocols import ContextCell, ContextParts
-from memory.interface.streams import check_priority
+from memory.interface.protocols import Allocator, ContextCell, ContextParts
+from memory.interface.streams import Stream, check_priority
 from memory.interface.threads import ProcessLock
 
 T = TypeVar("T")
@@ -42,7 +41,7 @@ class _Cell(Generic[T]):
 @attrs.frozen
 class Contexts:
     devices: Devices
-    facade: Facade
+    allocator_of: Callable[[Place, Stream | None], Allocator]  # which follows the facade's `set`
 
     def emplace(
         self,
@@ -67,11 +66,13 @@ class Contexts:
         backend, index = self.devices.backend(place.kind), place.index or 0
         own = own_stream or priority != 0
         stream = backend.new_stream(index, priority) if own else backend.default_stream(index)
+        reader = stream_reader(backend, index)
         return ContextParts(
             place=place,
             backend=backend,
             stream=stream,
-            allocator=self.facade.get_following(place, stream if backend._stream_ordered else None),
-            host_allocator=self.facade.get_following(CPU, None),
-            pinned_allocator=self.facade.get_following(PINNED, None),
+            current_stream=reader.get if reader else None,
+            allocator=self.allocator_of(place, None if place.is_host else stream),
+            host_allocator=self.allocator_of(CPU, None),
+            pinned_allocator=self.allocator_of(PINNED, None),
         )

@@ -5,28 +5,48 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from memory._errors import PlaceError, UnsupportedError
-from memory._native.devices import CurrentStream
-from memory._native.handles import Allocation, Operand, operand
+from memory._native.devices import CurrentStream, DeviceCopies
+from memory._native.handles import Allocation, Copier, Operand, operand
 from memory.backends import pending
-from memory.backends.devices import Devices
+from memory.backends.devices import Devices, stream_reader
 from memory.backends.ordering import keep_for_copy, order_behind
 from memory.backends.torch_tensors import flat_bytes
 from memory.interface.backend import Span
 from memory.interface.place import CPU, PINNED, Place
-from memory.interface.streams import Event, Stream, StreamLike, kept_in_capture, queues_work
+from memory.interface.signals import restarted
+from memory.interface.streams import Event, Stream, StreamLike, queues_work
 
 CHUNK = 4 << 20
 Allocate = Callable[[Place, int, Stream | None], Allocation]
+
+
+def _devices_among(*places: Place) -> list[Place]:
+    return [place for place in places if not place.is_host]
+
+
+def span_of(end: Operand, place: Place, holder: object = None) -> Span:
+    lease, handle, offset = end.lease, None, 0
+    if not end.on_host and end.nbytes:
+        if lease is None or (lease.in_torch_storage and end.tensor is not None):
+            handle, offset = flat_bytes(end.tensor), end.offset
+        elif lease.in_torch_storage:
+            handle, offset = lease.torch_tensor(), end.offset
+        else:
+            handle, offset = lease.owner.handle, end.address - lease.owner.address
+    return Span(place, handle, offset, end.address, end.nbytes, holder)
 
 
 class Copies:
     def __init__(self, devices: Devices, allocate: Allocate) -> None:
         self._devices, self._allocate = devices, allocate
 
+    def slot(self) -> Callable[..., Event | None]:
+        return Copier(DeviceCopies(self, pending.poller()).route).copy
+
     # The native DeviceCopies calls these four, and `route` for all that it cannot do.
 
     def cuda_current_stream(self, index: int) -> CurrentStream | None:
-        return self._devices.backend("cuda")._native_current_stream(index)
+        return stream_reader(self._devices.backend("cuda"), index)
 
     def own_stream(self, stream: StreamLike) -> Stream:
         return self._devices.stream(stream)
@@ -48,7 +68,7 @@ class Copies:
     def route(self, dst: Operand, src: Operand, stream: StreamLike | None) -> Event | None:
         pending.poll()
         target, source = self._span(dst), self._span(src)
-        ends = self._devices.with_streams(source.place, target.place)
+        ends = _devices_among(source.place, target.place)
         if stream is None:
             lead = self._devices.current_stream(ends[0])
             if lead.backend.capturing():
@@ -57,8 +77,8 @@ class Copies:
             lead = self._devices.stream(stream)
             # Any other stream can join a capture, by waiting for the current one.
             if lead.backend.capturing() and lead is lead.backend.default_stream(lead.place.index):
-                lead = kept_in_capture(lead)
-            if ends and lead.backend._stream_ordered and lead.place not in ends:
+                lead = lead.kept_in_capture()
+            if ends and not lead.place.is_host and lead.place not in ends:
                 raise PlaceError(
                     f"a copy from {source.place} to {target.place} cannot run on {lead.place}"
                 )
@@ -84,19 +104,9 @@ class Copies:
                 transfer.keep_alive()
 
     def _span(self, end: Operand) -> Span:
-        lease, handle, offset = end.lease, None, 0
-        if lease is not None:
-            place = lease.source.place
-        else:
-            place = CPU if end.on_host else self._devices.resolve(end.tensor.device)
-        if not end.on_host and end.nbytes:
-            if lease is None or (lease.in_torch_storage and end.tensor is not None):
-                handle, offset = flat_bytes(end.tensor), end.offset
-            elif lease.in_torch_storage:
-                handle, offset = lease.torch_tensor(), end.offset
-            else:
-                handle, offset = lease.owner.handle, end.address - lease.owner.address
-        return Span(place, handle, offset, end.address, end.nbytes)
+        if end.lease is not None:
+            return span_of(end, end.lease.source.place)
+        return span_of(end, CPU if end.on_host else self._devices.resolve(end.tensor.device))
 
 
 class _Transfer:
@@ -126,7 +136,7 @@ class _Transfer:
     def _runner(self, dst: Place, src: Place) -> Stream | None:
         """A stream of the first back end that takes the pair: the caller's, source's, target's."""
         lead = self._lead
-        places = self._devices.with_streams(src, dst)
+        places = _devices_among(src, dst)
         if (not places or lead.place in places) and lead.backend.can_copy(dst, src):
             return lead
         for place in places or [CPU]:
@@ -157,12 +167,13 @@ class _Transfer:
             turn, nbytes = count % 2, min(CHUNK, src.nbytes - start)
             chunk = chunks[turn].part(0, nbytes)
             if turn in emptied:
-                reader.wait_event(emptied[turn])
+                reader._follow(writer, emptied[turn])
             reader.backend.copy(chunk, src.part(start, nbytes), reader)
             writer.wait_stream(reader)
             writer.backend.copy(dst.part(start, nbytes), chunk, writer)
             emptied[turn] = writer.record_event()
 
+    @restarted
     def keep_alive(self) -> None:
         for stream in self._streams:
             for end in self._touched:

@@ -14,9 +14,10 @@ from memory.allocators.facade import Facade
 from memory.allocators.segments import refuse_capture
 from memory.backends import pending
 from memory.backends.adoption import Adopted
+from memory.backends.devices import all_streams
 from memory.backends.ordering import make_for_stream
 from memory.backends.torch_tensors import means_no_room
-from memory.interface.backend_hooks import AddressRange
+from memory.interface.backend import AddressRange
 from memory.interface.place import CPU, PlaceLike
 from memory.interface.streams import StreamLike
 from memory.services.copying import Copies
@@ -38,7 +39,7 @@ class Reservations:
 
         def reserve() -> AddressRange | None:
             try:
-                return arena.backend._reserve_address_range(arena.index, max_nbytes)
+                return arena.backend.reserve_range(arena.index, max_nbytes)
             except MemoryError:
                 return None
 
@@ -105,7 +106,7 @@ class Reservation:
 
     def sleep(self, buffer: Allocation, keep: bool) -> None:
         lease, backend = buffer._lease(), self._arena.backend
-        if keep and not backend._stream_ordered:
+        if keep and buffer.place.is_host:
             raise UnsupportedError(
                 f"sleep(keep=True) parks a device's contents on the host, and this Buffer is on "
                 f"{buffer.place} already; pass keep=False to give its pages back"
@@ -153,7 +154,7 @@ class Reservation:
 
     def _wait_for_streams(self, lease: Lease) -> None:
         backend, index = self._arena.backend, self._arena.index
-        current, unseen = backend.current_stream(index), backend._all_streams(index, often=False)
+        current, unseen = backend.current_stream(index), all_streams(backend, index)
         for stream in dict.fromkeys([lease.stream, current, *(lease.streams or ()), unseen]):
             if stream is not None:
                 stream.synchronize()

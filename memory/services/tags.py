@@ -6,10 +6,9 @@ import contextlib
 import sys
 from collections.abc import Callable
 from types import EllipsisType
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from memory._native import pool
-from memory.interface.signals import entering
 from memory.interface.sizes import Size, parse_size
 from memory.interface.tag_scopes import decorated, early_limits
 from memory.interface.threads import open_tags
@@ -21,7 +20,15 @@ pool.keep_tags_in(open_tags)
 
 class Tag(pool.TagScope):
     if sys.version_info >= (3, 14):
-        __enter__ = entering(pool.TagScope.__enter__)
+
+        def __enter__(self, enter: Any = pool.TagScope.__enter__) -> Self:
+            """Handlers run as a compiled one returns, and `with` would then never leave it."""
+            try:
+                enter(self)
+            except BaseException:
+                self.__exit__()
+                raise
+            return self
 
     def __call__(self, function: F) -> F:
         return decorated(function, self.name, Tag)

@@ -9,6 +9,7 @@ import attrs
 from memory._native.pool import SharedPages
 from memory.backends.host import HostBackend
 from memory.interface.records import DeviceInfo
+from memory.shared.shared_strategy import SharedStrategy
 
 
 class SharedBackend(HostBackend):
@@ -16,8 +17,9 @@ class SharedBackend(HostBackend):
 
     kind = "shared"
     strategies = ("pool",)
-    _host_options = ("idle_seconds",)
-    _shares_pages_with_children = _in_shared_memory = True
+    options = ("idle_seconds",)
+    own_strategy = SharedStrategy
+    shares_pages_with_children = is_shared = True
 
     def info(self, index: int) -> DeviceInfo:
         return attrs.evolve(super().info(index), name="Host memory shared between processes")
@@ -28,8 +30,5 @@ class SharedBackend(HostBackend):
     def free(self, index: int, handle: object, nbytes: int) -> NoReturn:
         raise self._unsupported("memory outside its pool")
 
-    def _usable_strategy(self, wanted: str) -> str:
-        return "shared pool"
-
-    def _native_page_source(self, index: int, cached: bool) -> SharedPages:
+    def page_source(self, cached: bool) -> SharedPages:
         return SharedPages()

@@ -11,6 +11,7 @@ from multiprocessing import util
 from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any
 
+from memory import _patches
 from memory._errors import StateError
 from memory._importing import when_imported
 from memory._native.handles import Allocation, Handle, Lease, View, handle_at
@@ -51,13 +52,13 @@ def _register(cls: type, by_reference: Callable[[Any], Reduced | None]) -> None:
 def _register_storages() -> None:
     import torch
 
-    cls: Any = torch.UntypedStorage
-    _register(cls, _reduce_storage)
+    _register(torch.UntypedStorage, _reduce_storage)
     _register(torch.Tensor, _reduce_tensor)
-    # torch has no registration point for these two, and would move such a storage off its block.
-    is_shared, share = cls.is_shared, cls.share_memory_
-    cls.is_shared = lambda self: _lease_under(self) is not None or is_shared(self)
-    cls.share_memory_ = lambda self: share(self) if _lease_under(self) is None else self
+    # torch would move such a storage off its block.
+    _patches.IS_SHARED.apply(lambda original, self: bool(_lease_under(self)) or original(self))
+    _patches.SHARE_MEMORY.apply(
+        lambda original, self: self if _lease_under(self) else original(self)
+    )
 
 
 def _reduce_handle(rebuild: Callable[..., Handle], handle: Handle, *more: Any) -> Reduced | None:
@@ -153,7 +154,7 @@ def _lease_around(address: int, nbytes: int) -> Lease | None:
 def _receive(reference: sharing.Reference | None) -> Allocation:
     enable()
     if reference is None:
-        return sharing.shared_place().facade.alloc(SHARED, 0, None)
+        return sharing.receiver().empty()
     return sharing.receive(*reference)
 
 

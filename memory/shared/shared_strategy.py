@@ -18,12 +18,11 @@ _NO_ROOM = (0, errno.ENOMEM, errno.ENOSPC, errno.EFBIG, errno.EINVAL, errno.EOVE
 
 
 class SharedStrategy(PoolStrategy):
-    name = "shared pool"
     frees_elsewhere = True
 
     def __init__(self, parts: PlaceParts, settings: Settings) -> None:
         super().__init__(parts, settings)
-        self.shared_pool = SharedPool(self.pools.get(None), self.adopting.get(None))
+        self.shared_pool = SharedPool(self.adopting.get(None), self.pools.get(None))
         self.shared_pool.set_idle_seconds(settings.idle_seconds)
         self.shared_pool.before_free = queued_handles.keep_if_queued
 

@@ -10,16 +10,15 @@ import os
 import time
 from typing import TYPE_CHECKING, NamedTuple, cast
 
-import attrs
-
 from memory._errors import StateError
 from memory._native.handles import Allocation, Lease
-from memory._native.pool import SharedPool
-from memory.allocators.arenas import Arenas
-from memory.allocators.facade import Facade
-from memory.interface.options import Options
+from memory._native.pool import Ledger, Pool, SharedPool
+from memory.allocators.facade import Facade, standard_facade
+from memory.backends.reuse import ReusePolicy
 from memory.interface.place import SHARED
+from memory.shared import queued_handles
 from memory.shared.open_files import OpenFile
+from memory.shared.place import SharedBackend
 from memory.shared.shared_strategy import SharedStrategy
 
 if TYPE_CHECKING:
@@ -32,32 +31,23 @@ _WHY_NOT_SENT = {
 }
 
 
-@attrs.frozen
-class SharedPlace:
-    arenas: Arenas
-    facade: Facade
-
-    @property
-    def pool(self) -> SharedPool:
-        return cast(SharedStrategy, self.arenas.get(SHARED).strategy).shared_pool
+def pool_of(facade: Facade) -> SharedPool:
+    return cast(SharedStrategy, facade.arenas.get(SHARED).strategy).shared_pool
 
 
-class _Places:
-    of_table: SharedPlace | None = None
-    # A process's arguments arrive before its code can call init(), and it need never call it.
-    without_table: SharedPlace | None = None
+def receiver() -> SharedPool:
+    """A process's arguments arrive before its code can call init(), and it need never call it."""
+    facade = standard_facade()
+    return _uncounted_receiver() if facade is None else pool_of(facade)
 
 
-def set_table_place(place: SharedPlace | None) -> None:
-    _Places.of_table = place
-
-
-def shared_place(options: Options | None = None) -> SharedPlace:
-    """The table's. While there is no table, one that no counter shows, made with `options`."""
-    if _Places.of_table is None and _Places.without_table is None:
-        arenas = Arenas(options or Options())
-        _Places.without_table = SharedPlace(arenas, Facade(arenas))
-    return cast(SharedPlace, _Places.of_table or _Places.without_table)
+@functools.cache
+def _uncounted_receiver() -> SharedPool:
+    """It has no memory of its own to give."""
+    ledger, reuse = Ledger(str(SHARED), True, True), ReusePolicy(place=SHARED)
+    made = SharedPool(Pool(ledger, SHARED, SharedBackend(), None, reuse))
+    made.before_free = queued_handles.keep_if_queued
+    return made
 
 
 class Route(NamedTuple):
@@ -89,7 +79,7 @@ def send(lease: Lease) -> Reference:
 
 def receive(ticket: Ticket, route: Route, may_be_sent: bool = True) -> Allocation:
     """A block that is not to be sent on needs no descriptor, once its owner has ended."""
-    pool = shared_place().pool
+    pool = receiver()
     try:
         if route.copy is None and (block := pool.receive(ticket, may_be_sent)) is not None:
             return block

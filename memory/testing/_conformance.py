@@ -1,23 +1,24 @@
-"""What every back end must do, checked through the public functions."""
+"""Runs the checks on a back end, so that a broken one can neither hang nor crash the caller."""
 
 from __future__ import annotations
 
-import contextlib
-import random
+import contextvars
+import gc
+import threading
+import traceback
 import types
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+import weakref
+from collections.abc import Callable, Mapping
 
 import memory
-from memory import Place
-from memory.interface.functions import current_place, places
+from memory import Place, PlaceLike
+from memory.testing import _driver_checks, _library_checks
 
-if TYPE_CHECKING:
-    from memory.interface.place import PlaceLike
-
-Check = Callable[["PlaceLike"], None]
-_checks: dict[str, Check] = {}
-CHECKS: Mapping[str, Check] = types.MappingProxyType(_checks)
+Check = Callable[[PlaceLike], None]
+_MOST_SECONDS = 60.0  # for one check
+_trusted: weakref.WeakValueDictionary[tuple[int, Place], memory.Backend] = (
+    weakref.WeakValueDictionary()
+)
 
 
 def check_backend(place: PlaceLike) -> None:
@@ -25,190 +26,54 @@ def check_backend(place: PlaceLike) -> None:
 
     Raises an AssertionError that lists each failure. It needs about 64 MiB.
     """
-    place = current_place(place)
-    failures = []
-    for name, check in CHECKS.items():
+    place = memory.current_place(place)
+    _run_all(_driver_checks.CHECKS, place, ", so the others were not run")
+    _run_all(_library_checks.CHECKS, place)
+
+
+def _run_all(checks: Mapping[str, Callable[[Place], None]], place: Place, note: str = "") -> None:
+    failures = {name: error for name, check in checks.items() if (error := _failure(check, place))}
+    if failures:
+        lines = "".join(f"\n  {name}: {error!r}" for name, error in failures.items())
+        first = next(iter(failures.values()))
+        raise AssertionError(f"{place} fails {len(failures)} check(s){note}:{lines}") from first
+
+
+def _failure(check: Callable[[Place], None], place: Place) -> BaseException | None:
+    """It runs on a thread, which is left behind if it hangs."""
+    errors: list[BaseException] = []
+
+    def run() -> None:
         try:
             check(place)
-        except Exception as error:
-            failures.append((f"{name}: {error!r}", error))
-    if failures:
-        lines = "".join(f"\n  {line}" for line, _ in failures)
-        raise AssertionError(f"{place} fails {len(failures)} check(s):{lines}") from failures[0][1]
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # or its blocks would count in the next
+            errors.append(error)
+
+    thread = threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True)
+    thread.start()
+    thread.join(_MOST_SECONDS)
+    if thread.is_alive():
+        return TimeoutError(f"it did not end within {_MOST_SECONDS:g} s")
+    if errors:
+        gc.collect()
+    return errors[0] if errors else None
 
 
-def _check(function: Callable[[Place], None]) -> None:
+def _alone(check: Callable[[Place], None], needs_a_sound_driver: bool) -> Check:
     def run(place: PlaceLike) -> None:
-        place = current_place(place)
-        memory.release(place)
-        before = memory.stat_current("allocated", place)
-        function(place)
-        memory.get_backend(place).synchronize(place.index or 0)
-        memory.release(place)
-        _expect(memory.stat_current("allocated", place), before, "allocated bytes afterwards")
+        place = memory.current_place(place)
+        backend = memory.get_backend(place)
+        if needs_a_sound_driver and (id(backend), place) not in _trusted:
+            _run_all(_driver_checks.CHECKS, place, ", so this one was not run")
+            _trusted[id(backend), place] = backend
+        if error := _failure(check, place):
+            raise error
 
-    _checks[function.__name__.lstrip("_")] = run
-
-
-def _expect(got: object, wanted: object, what: str) -> None:
-    if got != wanted:
-        detail = "they differ" if isinstance(got, bytes) else f"got {got!r}, expected {wanted!r}"
-        raise AssertionError(f"{what}: {detail}")
+    return run
 
 
-def _pattern(nbytes: int, seed: int = 0) -> bytes:
-    return random.Random(seed).randbytes(nbytes)
-
-
-def _filled(place: PlaceLike, data: bytes) -> memory.Allocation:
-    block = memory.alloc(place, len(data))
-    memory.copy(block, data)
-    return block
-
-
-def _read(handle: Any) -> bytes:
-    data = bytearray(handle.nbytes)
-    memory.copy(data, handle)
-    return bytes(data)
-
-
-@contextlib.contextmanager
-def _limited(place: Place, room: int) -> Iterator[None]:
-    before = memory.get_limit(place)
-    memory.set_limit(place, memory.stat_current("allocated", place) + room)
-    try:
-        yield
-    finally:
-        memory.set_limit(place, before)
-
-
-@_check
-def _describes_itself(place: Place) -> None:
-    info = memory.device_info(place)
-    _expect(info.place, place, "info.place")
-    _expect(bool(info.vendor and info.architecture), True, "a vendor and an architecture")
-    with contextlib.suppress(memory.UnsupportedError):
-        free, total = memory.usage(place)
-        _expect(0 <= free <= total, True, f"0 <= free ({free}) <= total ({total})")
-
-
-@_check
-def _keeps_blocks_apart(place: Place) -> None:
-    backend = memory.get_backend(place)
-    patterns = [_pattern(n, n) for n in (0, 1, 255, 256, 257, 4096, 300_001, (2 << 20) + 1)]
-    blocks = [_filled(place, pattern) for pattern in patterns]
-    for block, pattern in zip(blocks, patterns, strict=True):
-        _expect(_read(block), pattern, f"the contents of {block}")
-        if backend.addressable:
-            _expect(block.ptr % backend.alignment, 0, f"the misalignment of {block}")
-
-
-@_check
-def _counts_exactly(place: Place) -> None:
-    reserved = memory.stat_current("reserved", place)
-    with memory.measure(place) as scope, memory.alloc(place, 1000), memory.alloc(place, 5 << 20):
-        _expect(scope.delta, 1000 + (5 << 20), "allocated bytes")
-    _expect(scope.peak, 1000 + (5 << 20), "the peak")
-    memory.release(place)
-    _expect(memory.stat_current("reserved", place), reserved, "reserved bytes after release")
-
-
-@_check
-def _obeys_a_limit(place: Place) -> None:
-    with _limited(place, 1 << 20), memory.alloc(place, 1 << 20):
-        try:
-            memory.alloc(place, 1)
-        except memory.OutOfMemoryError:
-            return
-    raise AssertionError("an allocation past the limit succeeded")
-
-
-@_check
-def _copies_at_offsets(place: Place) -> None:
-    data = _pattern(1000)
-    source, target = _filled(place, data), _filled(place, bytes(1000))
-    memory.copy(target, source.view(3), 500, dst_offset=7, src_offset=10)
-    _expect(_read(target), bytes(7) + data[13:513] + bytes(493), "the target's bytes")
-
-
-@_check
-def _copies_overlaps(place: Place) -> None:
-    for nbytes in (1000, (9 << 20) + 3):
-        data = _pattern(nbytes)
-        block = _filled(place, data)
-        memory.copy(block, block, nbytes - 5, dst_offset=5)
-        _expect(_read(block), data[:5] + data[:-5], "bytes shifted up")
-        memory.copy(block, block, src_offset=5)
-        _expect(_read(block), data[:-5] + data[-10:-5], "bytes shifted down")
-
-
-@_check
-def _copies_to_and_from_every_place(place: Place) -> None:
-    data = _pattern((8 << 20) + 1)
-    for other in places():
-        there, back = memory.alloc(other, len(data)), _filled(place, bytes(len(data)))
-        memory.copy(there, _filled(place, data))
-        memory.copy(back, there)
-        _expect(_read(back), data, f"bytes after a trip to {other}")
-
-
-@_check
-def _orders_streams(place: Place) -> None:
-    backend, data = memory.get_backend(place), _pattern(4 << 20)
-    first, second = (backend.new_stream(place.index or 0, priority) for priority in (0, -1))
-    middle, result = memory.alloc(place, len(data), stream=first), memory.alloc("pinned", len(data))
-    source = _filled("pinned", data)
-    uploaded = memory.copy(middle, source, stream=first)
-    source.free()
-    _filled("pinned", bytes(len(data)))  # must not land on the source
-    if uploaded is None:
-        raise AssertionError("a copy on a stream gave no event")
-    second.wait_event(uploaded)
-    memory.copy(result, middle, stream=second)
-    second.synchronize()
-    _expect(uploaded.query(), True, "an event that was waited for")
-    _expect(_read(result), data, "bytes after two streams")
-    with second:
-        _expect(backend.current_stream(place.index or 0), second, "the current stream")
-
-
-@_check
-def _views_outlive_handles(place: Place) -> None:
-    data = _pattern(4096)
-    with _filled(place, data) as block:
-        view = block.view(96)
-    _filled(place, bytes(4096))
-    _expect(_read(view), data[96:], "a view's bytes after free")
-
-
-@_check
-def _tensors_share_and_hold_the_block(place: Place) -> None:
-    import torch
-
-    data = _pattern(4096)
-    block = _filled(place, data)
-    try:
-        tensor = block.tensor(torch.int32, (4, 8), offset=256)
-    except memory.UnsupportedError:
-        return  # tensors are optional
-    _expect(memory.place_of(tensor), place, "the tensor's place")
-    memory.copy(tensor, bytes(4))
-    _expect(_read(block), data[:256] + bytes(4) + data[260:], "the block after a write")
-    block.free()
-    _filled(place, bytes(4096))
-    _expect(_read(tensor), bytes(4) + data[260:384], "a tensor's bytes after free")
-
-
-@_check
-def _buffers_keep_their_contents(place: Place) -> None:
-    data, buffer = _pattern(1000), memory.Buffer(place, 1000)
-    memory.copy(buffer, data)
-    buffer.resize(3 << 20)
-    _expect(_read(buffer.to("cpu"))[:1000], data, "bytes after growth")
-    try:
-        buffer = memory.Buffer(place, 1000, max_nbytes=1 << 30)
-    except memory.UnsupportedError:
-        return  # virtual memory is optional
-    memory.copy(view := buffer.view(), data)
-    buffer.resize(3 << 20)
-    _expect((buffer.ptr, _read(buffer)[:1000]), (view.ptr, data), "a Buffer grown in place")
+CHECKS: Mapping[str, Check] = types.MappingProxyType(
+    {name: _alone(check, False) for name, check in _driver_checks.CHECKS.items()}
+    | {name: _alone(check, True) for name, check in _library_checks.CHECKS.items()}
+)

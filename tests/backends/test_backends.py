@@ -1,14 +1,17 @@
 """The Backend interface, and the conformance suite."""
 
+import os
 import runpy
+from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, child, filled, read
+from helpers import ROOT, child, filled, python, read
 
 import device_contexts
 import memory
 from memory.testing import CHECKS, check_backend
+from memory.testing._library_checks import CHECKS as LIBRARY_CHECKS
 
 EXAMPLE = ROOT / "examples/opaque_backend.py"
 Toy = runpy.run_path(str(EXAMPLE))["ToyBackend"]
@@ -18,7 +21,8 @@ Toy = runpy.run_path(str(EXAMPLE))["ToyBackend"]
 def test_built_in_places_conform(place, check):
     before = memory.stats(place).allocations
     CHECKS[check](place)
-    assert memory.stats(place).allocations > before or check == "describes_itself"
+    allocates = check in LIBRARY_CHECKS and check != "describes_itself"
+    assert (memory.stats(place).allocations > before) == allocates
 
 
 @pytest.mark.parametrize("strategy", ["pool", "direct"])
@@ -46,9 +50,12 @@ class IgnoresOffsets(Toy):
 
 
 @pytest.mark.parametrize("broken", [Silent, IgnoresOffsets])
-def test_the_suite_catches_a_broken_back_end(cpu, broken):
+def test_the_suite_catches_a_broken_back_end(cpu, broken, monkeypatch):
+    monkeypatch.setattr("memory.testing._driver_checks.PATIENCE_SECONDS", 0.05)
     memory.register_backend(broken)
-    with pytest.raises(AssertionError, match="copies_at_offsets"):
+    with pytest.raises(
+        AssertionError, match="never delivered" if broken is Silent else "at_offsets"
+    ):
         check_backend("toy")
 
 
@@ -99,8 +106,14 @@ def test_entry_points_add_back_ends_and_a_broken_one_hides_no_other(tmp_path):
 
 
 def test_a_back_ends_own_names_do_not_meet_the_librarys(cpu):
-    """All that Backend has gained since its release is private."""
     own = ("commit", "decommit", "reserve", "release", "empty_cache", "is_host", "page_source")
     memory.register_backend(type("Crowded", (Toy,), dict.fromkeys(own)))
     check_backend("toy")
     assert memory.stats("toy").allocations > 0
+
+
+def test_the_opencl_example_conforms_and_runs_its_kernel():
+    if not Path("/etc/OpenCL/vendors").is_dir() and not os.environ.get("TEST_NEEDS_PROGRAMS"):
+        pytest.skip("needs an OpenCL driver, such as Debian's pocl-opencl-icd")
+    result = python(ROOT / "examples/opencl_backend.py")
+    assert result.stdout.endswith("checks, and gives [0.0, 2.5, 5.0, 7.5]\n"), result.stderr

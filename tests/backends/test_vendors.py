@@ -230,7 +230,7 @@ def test_a_copy_with_no_stream_and_a_dlpack_consumer_wait_for_the_blocks_stream(
     memory.copy(block, data, stream=side)
     assert read(block.tensor(torch.uint8)) == b"abc"
     memory.copy(block, data, stream=side)
-    memory.get_backend(ctx.place)._order_dlpack_consumer(side, {})
+    memory.get_backend(ctx.place)._exports.order_consumer(side, {})
     ctx.stream.synchronize()
     assert side.native.done == len(side.native.jobs)
 

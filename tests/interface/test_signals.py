@@ -1,9 +1,11 @@
 """Signal handlers: their exceptions arrive, scopes close, and our threads keep out."""
 
+import functools
 import signal
 
+import greenlet
 import pytest
-from helpers import ROOT, MiB, child, python
+from helpers import ROOT, MiB, allocated, child, python
 
 import device_contexts
 import memory
@@ -24,16 +26,54 @@ def test_random_signals_reach_the_program_and_leave_no_scope_open():
     assert (result.returncode, result.stderr) == (0, ""), result.stdout + result.stderr
 
 
-def test_a_handler_waits_for_the_end_of_a_free(cpu, ringing):
+@pytest.mark.parametrize("error", [KeyboardInterrupt(), SystemExit(3), TimeoutError()])
+def test_a_handlers_exception_in_a_callback_arrives_after_the_other_callbacks(cpu, error):
+    def ring(*_):
+        raise error
+
     steps, block = [], memory.alloc(cpu, 1)
-    block.on_free(lambda: (ringing(), steps.append("callback")))
-    with pytest.raises(TimeoutError):
-        try:
+    block.on_free(lambda: signal.raise_signal(signal.SIGUSR1))
+    block.on_free(lambda: steps.append("second callback"))
+    before = signal.signal(signal.SIGUSR1, functools.partial(ring))
+    try:
+        with pytest.raises(type(error)) as caught:
             block.free()
             steps.append("too far")
-        finally:
-            steps.append("finally")
-    assert steps == ["callback", "finally"]
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert (caught.value, steps, allocated()) == (error, ["second callback"], 0)
+
+
+def test_a_callback_runs_on_the_main_thread_as_any_code_does(cpu):
+    block, found = memory.alloc(cpu, 1), []
+    block.on_free(lambda: found.append(signal.signal(signal.SIGUSR1, signal.SIG_DFL)))
+    block.free()
+    assert len(found) == 1
+
+
+def test_ctrl_c_arrives_while_a_callback_has_switched_greenlet(cpu):
+    block = memory.alloc(cpu, 1)
+    block.on_free(greenlet.getcurrent().switch)
+    (freeing := greenlet.greenlet(block.free)).switch()
+    with pytest.raises(KeyboardInterrupt):
+        signal.raise_signal(signal.SIGINT)
+    freeing.switch()
+    assert freeing.dead
+
+
+def test_a_scope_undoes_all_its_steps_whichever_fails_or_is_interrupted(ringing):
+    steps, rings = [], [ringing]
+
+    def open_it(undo):
+        undo.add(steps.append, "first")
+        undo.add(lambda: 1 / 0)
+        undo.add(lambda: (rings and rings.pop()(), steps.append("restarted")))
+        return 5
+
+    with pytest.raises(TimeoutError) as caught, memory.Scope(open_it) as value:
+        steps.append(value)
+    assert steps == [5, "restarted", "first"]
+    assert isinstance(caught.value.__context__, ZeroDivisionError)
 
 
 def test_a_handlers_error_is_not_taken_for_a_drivers(sim, ringing, monkeypatch):

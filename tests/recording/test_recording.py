@@ -121,3 +121,16 @@ def test_recording_beside_operators_and_an_allocating_callback_does_not_deadlock
         print(results[:2], len(results[2]), trace.dropped > 0)
     """
     assert child(code) == "[None, None] 20 True"
+
+
+def test_a_recording_stops_also_if_its_last_snapshot_fails(cpu, monkeypatch):
+    from memory.recording import labelling, traces
+
+    def fail(*args):
+        raise MemoryError
+
+    monkeypatch.setattr(traces, "Capture", fail)
+    with pytest.raises(MemoryError), memory.record(stacks=True, max_events=1) as trace:
+        ring = trace._ring
+    memory.alloc(cpu, 1), memory.alloc(cpu, 1)
+    assert (ring.dropped, labelling._State.census) == (0, None)

@@ -29,7 +29,7 @@ def driver():
         try:
             yield stack.enter_context(browser())
         except NoBrowserError as error:
-            (pytest.fail if os.environ.get("TEST_NEEDS_BROWSER") else pytest.skip)(str(error))
+            (pytest.fail if os.environ.get("TEST_NEEDS_PROGRAMS") else pytest.skip)(str(error))
 
 
 @pytest.fixture

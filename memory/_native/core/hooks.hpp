@@ -4,7 +4,7 @@
 // happens, so a hook stays registered for good and passes calls on while it is off.
 #pragma once
 
-#include "hook_api.hpp"
+#include "_shims/hook_api.hpp"
 #include "refusal.hpp"
 #include "resize.hpp"
 #include "zeros.hpp"

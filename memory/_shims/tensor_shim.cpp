@@ -10,7 +10,7 @@
 
 #include <cstring>
 
-#include "core/tensor_api.hpp"
+#include "tensor_api.hpp"
 #include "memory_hold.hpp"
 
 namespace at {

@@ -2,7 +2,7 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/util/Exception.h>
 
-#include "core/hook_api.hpp"
+#include "hook_api.hpp"
 
 namespace {
 

@@ -2,7 +2,7 @@
 // installed torch, with DM_CUDA, DM_ROCM or DM_XPU defined.
 #include <ATen/ThreadLocalPythonObjects.h>
 
-#include "core/hook_api.hpp"
+#include "hook_api.hpp"
 
 #if defined(DM_CUDA)
 #include <c10/cuda/CUDACachingAllocator.h>

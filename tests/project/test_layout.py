@@ -1,0 +1,42 @@
+"""The seams between the folders."""
+
+import ast
+
+import pytest
+from helpers import ROOT, child
+
+import memory
+
+FEATURES = ("hooks", "shared", "loader", "recording", "job", "report", "ext", "testing", "cli")
+
+
+def test_the_core_works_with_every_feature_deleted():
+    code = f"""
+        import sys
+        sys.modules.update({{f"memory.{{name}}": None for name in {FEATURES}}})
+        import torch, memory, device_contexts
+        memory.init(sim_devices=1, limit="1GiB")
+        with device_contexts.get() as ctx, memory.tag("kv"), memory.measure(ctx.place) as scope:
+            memory.copy(ctx.buffer(4, max_nbytes=8), memory.Buffer("pinned").alloc(4))
+        print(scope.peak, memory.headroom("cpu") > 0, memory.release() > 0)
+        memory.init(idle_seconds=10)
+        memory.uninstall()
+        memory.shutdown()
+    """
+    assert child(code) == "4 True True"
+
+
+@pytest.mark.parametrize(
+    "path",
+    [*ROOT.glob("device_contexts/*.py"), *ROOT.glob("examples/*.py")],
+    ids=lambda path: path.name,
+)
+def test_contexts_and_examples_use_public_names_alone(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "memory":
+            assert node.module == "memory"
+            assert {alias.name for alias in node.names} <= set(memory.__all__)
+        elif isinstance(node, ast.Attribute) and ast.unparse(node.value) == "memory":
+            assert node.attr in (*memory.__all__, "testing")
+        elif isinstance(node, ast.Attribute) and node.attr[0] == "_" and node.attr[1] != "_":
+            assert ast.unparse(node.value) == "self", ast.unparse(node)

@@ -1,0 +1,175 @@
+"""check_backend fails each broken back end by name, and neither hangs nor crashes."""
+
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from helpers import MiB, filled, pattern, read
+from threaded_backend import Event, Stream, Threaded
+
+import device_contexts
+import memory
+from memory.testing import CHECKS, check_backend
+
+
+@pytest.fixture(autouse=True)
+def _impatient(cpu, monkeypatch):
+    monkeypatch.setattr("memory.testing._driver_checks.PATIENCE_SECONDS", 2)
+
+
+def broken(backend=(), stream=(), event=()):
+    event_type = type("BrokenEvent", (Event,), dict(event))
+    stream_type = type("BrokenStream", (Stream,), dict(stream, event_type=event_type))
+    return type("Broken", (Threaded,), dict(backend, stream_type=stream_type))
+
+
+def nothing(*args):
+    pass
+
+
+def wrong_error(self, index, nbytes):
+    if nbytes > self.capacity:
+        raise ValueError("too large")
+    return Threaded.allocate(self, index, nbytes)
+
+
+def limited(self, index, nbytes):
+    if sum(map(len, self.blocks.values())) + nbytes > 160 * MiB:
+        raise MemoryError(nbytes)
+    return Threaded.allocate(self, index, nbytes)
+
+
+def usage(self, index):
+    return memory.Usage(2**40 - sum(map(len, self.blocks.values())), 2**40)
+
+
+def failed_checks(backend):
+    memory.register_backend(backend)
+    with pytest.raises(AssertionError) as caught:
+        check_backend("threaded")
+    return set(re.findall(r"^  (\w+): ", str(caught.value), re.M))
+
+
+BROKEN = {
+    "wait_event": (broken(stream={"wait_event": nothing}), {"wait_event_holds_later_work"}),
+    "stream": (broken(stream={"synchronize": nothing}), {"stream_synchronize_waits"}),
+    "device": (broken({"synchronize": nothing}), {"device_synchronize_waits"}),
+    "event": (
+        broken(event={"synchronize": nothing}),
+        {"event_synchronize_waits", "stream_synchronize_waits"},
+    ),
+    "always done": (broken(event={"query": lambda _: True}), {"query_tells_when_work_is_done"}),
+    "never done": (broken(event={"query": lambda _: False}), {"query_tells_when_work_is_done"}),
+    "wrong error": (broken({"allocate": wrong_error}), {"allocate_raises_memory_error"}),
+    "leak": (broken({"free": nothing}), {"free_gives_memory_back"}),
+    "leak, by usage": (broken({"free": nothing, "usage": usage}), {"free_gives_memory_back"}),
+    "leak, until full": (
+        broken({"free": nothing, "allocate": limited}),
+        {"free_gives_memory_back"},
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", BROKEN)
+def test_each_fault_fails_the_check_that_names_it(fault):
+    backend, names = BROKEN[fault]
+    assert failed_checks(backend) == names
+
+
+def test_a_queued_copy_with_no_streams_fails_every_check_that_could_crash():
+    queue = ThreadPoolExecutor(1).submit
+    methods = {name: getattr(memory.Backend, name) for name in ("new_stream", "synchronize")}
+    methods["copy"] = lambda self, dst, src, stream: queue(self.move, dst, src)
+    memory.register_backend(broken(methods))
+    for check in (check_backend, CHECKS["copies_overlaps"]):
+        with pytest.raises(
+            AssertionError, match="before it was done, and there is no `new_stream`"
+        ):
+            check("threaded")
+
+
+def test_a_call_that_hangs_is_a_failure(monkeypatch):
+    monkeypatch.setattr("memory.testing._conformance._MOST_SECONDS", 2)
+    end = threading.Event()
+    try:
+        assert "device_synchronize_waits" in failed_checks(
+            broken({"synchronize": lambda *_: end.wait()})
+        )
+    finally:
+        end.set()
+
+
+def test_a_correct_back_end_passes_after_a_failed_run():
+    memory.register_backend(backend := Threaded())
+    backend.copy = lambda dst, src, stream: Threaded.copy(
+        backend, dst.part(-dst.offset, dst.nbytes), src, stream
+    )
+    with pytest.raises(AssertionError, match="copies_at_offsets") as kept:
+        check_backend("threaded")
+    del backend.copy
+    check_backend("threaded")
+    assert kept.value.__cause__ is not None
+
+
+def test_an_outside_stream_is_given_only_its_own_events():
+    memory.init(sim_devices=1)
+    memory.register_backend(Threaded)
+    outside, sim = (device_contexts.get(kind).new_stream() for kind in ("threaded", "sim"))
+    data = pattern(9 * MiB)
+    there, back = memory.alloc("threaded", len(data)), memory.alloc("sim", len(data))
+    outside.wait_stream(sim)
+    memory.copy(there, filled("sim", data, stream=sim), stream=outside)
+    memory.copy(back, there, stream=sim)
+    assert read(back) == data
+
+
+def test_the_inherited_launch_comes_after_earlier_work():
+    memory.register_backend(Threaded)
+    stream, order = device_contexts.get("threaded").new_stream(), []
+    stream.queue(threading.Event().wait, 0.2)
+    stream.queue(order.append, "earlier")
+    stream.launch(order.append, "launched")
+    assert order == ["earlier", "launched"]
+
+
+def test_a_span_is_behind_queued_copies_and_holds_its_block():
+    memory.register_backend(backend := Threaded())
+    ctx, gate, seen = device_contexts.get("threaded"), threading.Event(), []
+    earlier, block, side = ctx.buffer(300), ctx.buffer(8), ctx.new_stream()
+    side.queue(gate.wait)
+    memory.copy(block, b"abcdefgh", stream=side)
+    span = block.view(2, 3).span()
+    ctx.stream.queue(lambda: seen.append(bytes(backend.bytes_of(span))))
+    gate.set()
+    ctx.synchronize()
+    block.free()
+    assert seen == [b"cde"]
+    assert memory.stat_current("allocated", "threaded") == earlier.nbytes + 8
+
+
+def test_an_outside_back_end_can_have_virtual_memory():
+    class Range:
+        address, committed = 1 << 40, 0
+
+        def __init__(self, blocks):
+            self.pages = blocks[self] = bytearray()
+
+        def commit(self, nbytes):
+            self.pages += bytes(max(nbytes - self.committed, 0))
+            self.committed = len(self.pages)
+
+        def decommit(self, keep):
+            del self.pages[keep:]
+            self.committed = len(self.pages)
+
+    memory.register_backend(
+        broken({"reserve_range": lambda self, index, nbytes: Range(self.blocks)})
+    )
+    buffer = memory.Buffer("threaded", 3, max_nbytes=MiB)
+    memory.copy(buffer, b"abc")
+    buffer.resize(5000)
+    buffer.sleep()
+    assert memory.stats("threaded").reserved == 0
+    buffer.wake()
+    assert (read(buffer)[:3], buffer.span().handle.committed) == (b"abc", 5000)
