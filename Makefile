@@ -8,7 +8,7 @@ CUDA_VENV := .venv-cuda
 CUDA_TORCH := torch==2.14.1
 SIMULATED := tests/gpu/simulate $(CUDA_VENV)/bin/python $(CUDA_VENV)/bin/python
 STRESS := PYTHONPATH=tests $(BIN)/python tests/stress
-NATIVE := $(shell find memory/_native -name '*.pyx' -o -name '*.px[di]' -o -name '*.[ch]pp')
+NATIVE := $(shell find memory device_contexts -name '*.pyx' -o -name '*.pxd' -o -name '*.[ch]pp')
 
 .PHONY: run run-model test test-cuda test-upstream lint bench bench-calls bench-models \
 	bench-resident bench-pool bench-cuda bench-job bench-loaders bench-mallocs stress stress-short \
@@ -33,7 +33,7 @@ test-upstream: $(VENV)/built $(VENV)/extra-test $(VENV)/extra-dev
 lint: $(VENV)/built $(VENV)/extra-test $(VENV)/extra-models $(VENV)/extra-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	PATH="$(BIN):$$PATH" cython-lint memory/_native/*.pyx memory/_native/*.px[di]
+	PATH="$(BIN):$$PATH" cython-lint $(filter %.pyx %.pxd,$(NATIVE))
 	$(BIN)/clang-format --dry-run --Werror $(filter %pp,$(NATIVE)) tests/native/*pp bench/*.cpp \
 		tests/gpu/driver/*
 	$(BIN)/mypy
@@ -85,7 +85,7 @@ stress-short: $(VENV)/built $(VENV)/extra-test
 	$(STRESS)/shared_blocks.py --seconds 15
 	$(STRESS)/loader_kills.py --kills 1000
 	.ci/sanitize $(BIN)/python tests/interface/test_handles.py tests/backends/test_streams.py tests/allocators/test_debug.py \
-		tests/shared/test_shared.py
+		tests/shared/test_shared.py tests/allocators/test_pool_model.py
 
 # The wheel has ready shims for the torch of the two environments, and of any in TORCH_PYTHONS.
 dist: $(VENV)/built $(VENV)/extra-dev $(CUDA_VENV)/base
@@ -102,7 +102,7 @@ gpu-rehearsal: $(CUDA_VENV)/base
 	$(SIMULATED) tests/gpu/run_all.py $(ARGS)
 
 clean:
-	rm -rf $(VENV) $(CUDA_VENV) build dist *.egg-info memory/_native/*.so
+	rm -rf $(VENV) $(CUDA_VENV) build dist *.egg-info memory/_native/*.so device_contexts/*.so
 
 $(VENV)/base: constraints.txt
 	$(PYTHON) -m venv $(VENV)

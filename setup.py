@@ -1,42 +1,77 @@
-"""The native build. All else is in pyproject.toml."""
+"""The native build. All else is in pyproject.toml.
+
+The C++ is linked once, as one library. The Cython modules that stand on it find it beside them.
+"""
 
 import os
+import threading
 from glob import glob
+from pathlib import Path
 
 from Cython.Build import cythonize
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 NATIVE = "memory/_native"
-FLAGS = ["-std=c++17", "-O3", "-g0", "-fvisibility=hidden", "-fno-plt"]
-# These come last, so that a sanitizer build can undo -O3 and -g0.
+FLAGS = ["-std=c++17", "-O3", "-g0", "-fno-plt"]
+CORE_FLAGS = ["-Wall", "-Wextra", "-fno-semantic-interposition"]
+# These come last, so that a checked build can undo -O3 and -g0.
 MORE_FLAGS = os.environ.get("DEVICE_MEMORY_BUILD_FLAGS", "").split()
+JOBS = min(os.cpu_count() or 1, 8)
 
 
-def extension(name: str, *more_sources: str) -> Extension:
+def extension(name: str, sources: list[str], flags: list[str]) -> Extension:
     return Extension(
-        f"memory._native.{name}",
-        [f"{NATIVE}/{source}" for source in (f"{name}.pyx", *more_sources)],
+        name,
+        sources,
         language="c++",
-        include_dirs=[NATIVE, "memory"],
-        depends=sorted(glob(f"{NATIVE}/**/*.hpp", recursive=True)),
-        extra_compile_args=FLAGS + MORE_FLAGS,
-        extra_link_args=["-pthread", "-ldl", *MORE_FLAGS],
+        include_dirs=[f"{NATIVE}/src", "memory"],
+        depends=sorted(glob("memory/**/*.hpp", recursive=True)),
+        extra_compile_args=FLAGS + flags + MORE_FLAGS,
+        extra_link_args=["-pthread", "-ldl", "-Wl,-Bsymbolic", *MORE_FLAGS],
     )
 
 
+CORE = extension("memory._native.libcore", sorted(glob(f"{NATIVE}/src/*/*.cpp")), CORE_FLAGS)
+SOURCES = sorted(glob(f"{NATIVE}/*.pyx") + glob("device_contexts/*.pyx"))
+ON_THE_CORE = [path for path in SOURCES if "_native.cpp cimport" in Path(path).read_text()]
+
+
+def module_name(path: str) -> str:
+    return path.removesuffix(".pyx").replace("/", ".")
+
+
+class BuildModules(build_ext):
+    core_is_built = threading.Event()
+
+    def build_extension(self, module: Extension) -> None:
+        core = Path(self.get_ext_fullpath(CORE.name))
+        if module.name == CORE.name:
+            module.extra_link_args.append(f"-Wl,-soname,{core.name}")
+        elif module.name in map(module_name, ON_THE_CORE):
+            self.core_is_built.wait()
+            module.extra_link_args += [str(core), "-Wl,-rpath,$ORIGIN"]
+        try:
+            super().build_extension(module)
+        finally:
+            if module.name == CORE.name:
+                self.core_is_built.set()
+
+
+# In this order no thread waits for the core while there is other work.
+modules = [
+    extension(module_name(path), [path], [])
+    for path in sorted(SOURCES, key=ON_THE_CORE.__contains__)
+]
 setup(
-    ext_modules=cythonize(
-        [
-            extension("pool", "interpreter.cpp", "interpreter_public.cpp"),
-            *map(extension, ("handles", "devices", "dispatch", "signals", "system")),
-            Extension(
-                "device_contexts._calls",
-                ["device_contexts/_calls.pyx"],
-                extra_compile_args=["-g0", *MORE_FLAGS],
-            ),
-        ],
-        build_dir="build/cython",
-        compiler_directives={"language_level": 3, "auto_pickle": False, "binding": False},
-    ),
-    options={"build_ext": {"parallel": min(os.cpu_count() or 1, 4)}},
+    ext_modules=[
+        CORE,
+        *cythonize(
+            modules,
+            build_dir="build/cython",
+            compiler_directives={"language_level": 3, "auto_pickle": False, "binding": False},
+        ),
+    ],
+    cmdclass={"build_ext": BuildModules},
+    options={"build_ext": {"parallel": JOBS}},
 )

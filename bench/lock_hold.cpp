@@ -11,6 +11,10 @@
 #include <cstdint>
 #include <random>
 
+#include "hooks/hooks.hpp"
+#include "record/caller.hpp"
+#include "record/capture.hpp"
+
 namespace {
 
 constexpr int RUNS = 5;
@@ -24,6 +28,9 @@ Hold* holds;  // shared with the forked processes
 std::size_t hold_count = 0;
 std::uint64_t held_since;
 
+}  // namespace
+
+// The build names it in DM_LOCK_PROBE.
 void probe(bool held) {
   timespec now;
   clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
@@ -34,13 +41,6 @@ void probe(bool held) {
   hold = {hold.longest_ns ? std::min(hold.shortest_ns, took) : took,
           std::max(hold.longest_ns, took)};
 }
-
-}  // namespace
-
-#define DM_LOCK_PROBE(held) probe(held)
-#include "core/capture.hpp"
-#include "core/hooks.hpp"
-#include "core/host_pages.hpp"
 
 using namespace dm;
 
@@ -56,14 +56,14 @@ void run(bool last) {
       std::printf("%s\t%zu\t%.1f\t%.1f\n", name, hold_count - first, most.shortest_ns / 1e3,
                   most.longest_ns / 1e3);
   };
-  static Ledger ledger;
+  static Ledger ledger("cpu", Memory::Private);
   static HostPages pages(HugePages::Auto);
   Pool& pool = *prepare_for_hooks(open_pool(ledger, &pages, true, 0, 64, false));
   std::mt19937_64 random(0);
   static int count = 0;
   interpreter.read_caller = [](Caller& caller) { caller.hash = ++count % 100'000; };
   interpreter.write_frames = [](std::string& text) { text += std::to_string(count % 100'000); };
-  stack_users = 1;
+  process.stack_users = 1;
   static Ring ring(1'000'000);
   start_ring(&ring);
 
@@ -91,7 +91,7 @@ void run(bool last) {
     close_pool(pool);
   });
   phase("Nothing, for comparison", [] {
-    for (int i = 0; i < 2'000'000; ++i) Lock lock;
+    for (int i = 0; i < 2'000'000; ++i) Lock lock(ledger);
   });
 }
 
@@ -100,7 +100,10 @@ int main() {
                                   MAP_SHARED | MAP_ANONYMOUS, -1, 0));
   // Each child starts from the same addresses, and so takes the same steps.
   for (int i = 1, status = 0; i <= RUNS; ++i) {
-    if (!fork()) return run(i == RUNS), 0;
+    if (!fork()) {
+      run(i == RUNS);
+      return 0;
+    }
     if (wait(&status) < 0 || status) return 1;
   }
 }

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from memory._native.handles import Allocation
-from memory._native.pool import Router
+from memory._native.router import Router
 from memory.allocators.arenas import Arenas
 from memory.allocators.facade import Facade
 from memory.backends import pending

@@ -30,6 +30,12 @@ def reserved(place="cpu"):
     return memory.stat_current("reserved", place)
 
 
+def verify_pools():
+    """Walks all blocks of each place in use."""
+    for arena in memory.allocator_facade().arenas.opened():
+        arena.ledger.verify()
+
+
 def pattern(nbytes, seed=0):
     return random.Random(seed).randbytes(nbytes)
 

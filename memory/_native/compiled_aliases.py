@@ -13,7 +13,8 @@ from typing import Any
 
 from memory import _patches, _torch_private
 from memory._importing import when_imported
-from memory._native.handles import is_torch_tensor, locate
+from memory._native.operands import locate
+from memory._native.tensors import is_torch_tensor
 
 
 @functools.cache

@@ -2,7 +2,7 @@ cimport cython
 from libc.stdint cimport int64_t, uint64_t as u64
 from libcpp.vector cimport vector
 
-from memory._native.handles cimport Device
+from memory._native.tensors cimport Device
 
 
 # The CUDA runtime's calls, which HIP has under the same names.

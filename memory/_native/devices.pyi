@@ -1,9 +1,8 @@
 from collections.abc import Callable
 from typing import Any, final
 
-from memory._native.handles import Operand
 from memory._native.signals import Undo
-from memory.interface.streams import Event, Stream, StreamLike
+from memory.interface.streams import Stream
 
 CALLS: tuple[str, ...]
 
@@ -46,19 +45,3 @@ class CurrentStream:
 @final
 class Poller:
     def __init__(self, waiting: dict[Any, Any], poll: Callable[[], None]) -> None: ...
-
-@final
-class DeviceCopies:
-    def __init__(self, general: object, poller: Poller) -> None: ...
-    def route(self, dst: Operand, src: Operand, stream: StreamLike | None) -> Event | None: ...
-
-class VirtualMemory:
-    index: int
-    address: int
-    committed: int
-    def __init__(self, index: int, find: Callable[[str], int]) -> None: ...
-    def whole_pages(self, nbytes: int) -> int: ...
-    def reserve(self, nbytes: int) -> None: ...
-    def map_more(self, size: int) -> None: ...
-    def unmap_beyond(self, keep: int) -> None: ...
-    def release(self) -> None: ...

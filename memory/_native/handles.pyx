@@ -1,68 +1,35 @@
 """Allocation and View: the handles on a block."""
 
 cimport cython
-from cpython.buffer cimport (
-    PyBUF_FORMAT, PyBUF_ND, PyBUF_WRITE, PyBuffer_FillInfo, PyBuffer_Release, PyObject_CheckBuffer,
-    PyObject_GetBuffer,
-)
-from cpython.exc cimport PyErr_Clear
-from cpython.long cimport PyLong_AsLongLongAndOverflow
-from cpython.memoryview cimport PyMemoryView_FromMemory
-from cpython.number cimport PyNumber_Index
-from cpython.object cimport Py_TYPE, PyObject, PyObject_TypeCheck, PyTypeObject
-from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
-from cpython.ref cimport Py_DECREF, Py_INCREF
-from cython.operator cimport dereference, predecrement, preincrement
-from libc.stdint cimport int32_t, uint8_t, uint16_t
-from libc.string cimport memmove, strchr
-from libcpp.map cimport map as ordered_map
-from libcpp.pair cimport pair
-from libcpp.set cimport set as ordered_set
+from cpython.buffer cimport PyBuffer_FillInfo
+from cpython.object cimport PyObject
+from libc.stdint cimport uint64_t as u64
 from libcpp.string cimport string
-from libcpp.vector cimport vector
 
-from memory._native.signals cimport call_back, call_quietly, hand_over
+from memory._native.checks cimport as_dims, as_size, bytes_in, itemsize_of, non_null, span_of
+from memory._native.exports cimport (
+    Exports, bytes_for_dlpack, empty_tensor, prepare_export, view_of_anchor,
+)
+from memory._native.extents cimport export, keep_storage, note_overwritten, stop_keeping
+from memory._native.leases cimport (
+    Lease, Source, copies_ahead, cpu_tensors_may_be_on_devices, follow_copies, lease_around,
+    take_on_current_stream, wait_for_copies, wait_on_host,
+)
+from memory._native.operands cimport operand
+from memory._native.signals cimport call_quietly
+from memory._native.tensors cimport (
+    import_torch, is_cpu_tensor, is_plain_tensor, storage_address, storage_of, storage_uses,
+)
 
-import gc
-import os
-import re
-import sys
-import threading
 import weakref
 
-from memory import _patches, _torch_private
-from memory._errors import (
-    BackendError, FreedError, InvalidTypeError, InvalidValueError, StateError, UnsupportedError,
-)
+from memory._errors import FreedError, InvalidTypeError, InvalidValueError, UnsupportedError
 
-cdef extern from *:
-    bint multiply_overflows "__builtin_mul_overflow"(long long, long long, long long*)
+cdef extern from "Python.h":
     Py_ssize_t references "Py_REFCNT"(PyObject*)
-    bint is_running "Py_IsInitialized"() nogil
-    int Py_AddPendingCall(int (*)(void*) except -1, void*)
-    int PyGC_Disable()
-    int PyGC_Enable()
 
-cdef extern from "<malloc.h>":
-    size_t malloc_usable_size(void*)
-
-cdef extern from "core/numbers.hpp" namespace "dm":
+cdef extern from "os/numbers.hpp" namespace "dm":
     string format_size(u64)
-
-include "lease.pxi"
-include "tensors.pxi"
-include "shim.pxi"
-include "sizes.pxi"
-include "ordering.pxi"
-include "foreign.pxi"
-include "extents.pxi"
-include "kept_storage.pxi"
-include "plain_extents.pxi"
-include "finding.pxi"
-include "groups.pxi"
-include "regroup.pxi"
-include "sleep.pxi"
-include "exports.pxi"
 
 
 @cython.no_gc_clear
@@ -352,6 +319,69 @@ cpdef Allocation handle_at(u64 address):
     return allocation
 
 
-include "fronts.pxi"
-include "operands.pxi"
-include "wrapping.pxi"
+# The hot calls of the interface, which is otherwise written in Python.
+
+
+@cython.no_gc_clear
+cdef class BufferBase(Allocation):
+    def __dealloc__(self):
+        stop_keeping(self.kept)
+
+    def alloc(self, shape, dtype=None):
+        """A tensor, of bytes by default, at the Buffer's start.
+
+        Growth may drop the contents, unless the Buffer has `max_nbytes`.
+        """
+        cdef tuple dims = as_dims(shape)
+        cdef u64 nbytes = bytes_in(dims, dtype)
+        if nbytes > self.live().nbytes:
+            self._grow_for_tensor(nbytes, dims, dtype)
+            span_of(self.live().nbytes, 0, nbytes, "this Buffer")
+        tensor = self.make_tensor(dtype, dims, 0, nbytes, True)
+        keep_storage(self, self.held())
+        self.size = nbytes
+        return tensor
+
+
+cdef object table = None, place_of = None, CPU = None
+cdef dict device_places = {}  # by torch.device
+
+
+def know_interface(utils, place_of_memory, cpu):
+    global table, place_of, CPU
+    table, place_of, CPU = utils, place_of_memory, cpu
+
+
+@cython.embedsignature(True)
+@cython.embedsignature.format("clinic")
+def empty(place, shape, dtype=None, stream=None):
+    """A tensor, of bytes by default, on a new block: `memory.empty("cpu", (8, 8), torch.float16)`.
+
+    The block is for `stream`, and the tensor is safe on the current stream too.
+    """
+    cdef tuple dims = as_dims(shape)
+    cdef u64 nbytes = bytes_in(dims, dtype)
+    cdef Allocation block
+    if stream is None:
+        block = table.alloc(place, nbytes)
+    else:
+        block = table.alloc(place, nbytes, stream=stream)
+    return block.make_tensor(dtype, dims, 0, nbytes, True)
+
+
+@cython.always_allow_keywords(False)
+@cython.embedsignature(True)
+@cython.embedsignature.format("clinic")
+def device_of(value):
+    """`place_of`, but `cpu` for all host memory, and several times as quick. It is for dispatch."""
+    if is_plain_tensor(value):
+        if not is_cpu_tensor(value):
+            found = device_places.get(device := value.device)
+            return found or device_places.setdefault(device, CPU.of(device))
+        if not cpu_tensors_may_be_on_devices():
+            return CPU
+    elif isinstance(value, Handle):
+        source = (<Handle>value).held().source
+        return (<Source>source).place if (<Source>source).stream_ordered else CPU
+    place = place_of(value)
+    return CPU if place.is_host else place

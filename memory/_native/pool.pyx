@@ -1,56 +1,25 @@
-"""The Python face of the C++ core in core/: pools, and the blocks that they lease."""
+"""Pools, and the blocks that they lease."""
 
 cimport cython
-from cpython.exc cimport PyErr_Clear
 from cpython.object cimport PyObject
-from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_SetPointer
-from cpython.ref cimport Py_DECREF, Py_INCREF
-from libc.errno cimport EBADF
+from cpython.ref cimport Py_INCREF
 from libc.stdint cimport uint32_t as u32, uint64_t as u64
-from libcpp cimport bool as cbool
-from libcpp.string cimport string
-from libcpp.vector cimport vector
 
-from memory._native cimport core
-from memory._native.devices cimport CurrentStream, Poller
-from memory._native.handles cimport (
-    NO_STREAM, Allocation, Lease, Source, TensorApi, TorchAllocation, as_size,
-    check_tag_name, device_allocator, exiting, handle_at, new_allocation, shim, shim_failure,
-)
+from memory._native.cpp cimport pool as core, hooks, record
+from memory._native.checks cimport decode, exiting
+from memory._native.exports cimport TorchAllocation, device_allocator
+from memory._native.handles cimport Allocation, new_allocation
+from memory._native.leases cimport Lease, Source
+from memory._native.ledger cimport Ledger, block_of
+from memory._native.pages cimport BackendPages, Pages, raise_if_set
 from memory._native.signals cimport call_quietly, hand_over
+from memory._native.tensors cimport NO_STREAM, TensorApi, shim, shim_failure
 
 import os
 
-from memory._errors import explain_array_error
-
-cdef extern from "Python.h":
-    PyObject* find_item "PyDict_GetItemWithError"(object, object)
-    int Py_AddPendingCall(int (*)(void*) except -1, void*) nogil
-
-cdef extern from "interpreter.hpp":
+cdef extern from "cpython/interpreter.hpp":
     bint DM_KNOWN_PYTHON
-    void dm_read_interpreter(object tags_variable, Py_ssize_t offset) except *
-    void dm_note_open_tags()
     void dm_watch_code_objects()
-    void dm_know_torch_code(object module_call, object backward)
-
-core.guard_forks()
-KNOWS_THIS_PYTHON = DM_KNOWN_PYTHON
-
-
-cdef str decode(const string& text):
-    return text.decode("utf-8", "replace")
-
-
-cdef void begin_stack_use() noexcept:
-    dm_watch_code_objects()
-    core.stack_users.fetch_add(1)
-
-
-include "tags.pxi"
-include "ledger.pxi"
-include "pages.pxi"
-include "tracker.pxi"
 
 
 @cython.final
@@ -92,18 +61,9 @@ cdef class Pool(Source):
     """The blocks of one place and stream. Its `take` methods give None when there is no room.
 
     `pages` is where its memory comes from; with none it only counts what it adopts. `reuse` says
-    when a dropped block may be used again: see allocators/reuse.py. It holds no stream, so that a
+    when a dropped block may be used again: see backends/reuse.py. It holds no stream, so that a
     stream can be dropped.
     """
-
-    cdef core.Pool* c
-    cdef readonly Ledger ledger
-    cdef Pages pages
-    cdef bint waits_for_own_stream, waits_after_export, keeps_stream, debug
-    cdef u64 own_leases
-    cdef bint draws_on_torch
-    # The exported blocks that wait for streams, and the largest since there were none.
-    cdef readonly u64 exports_waiting, largest_waiting
 
     def __init__(
         self, Ledger ledger not None, place, backend, Pages pages, reuse, *, bint caches=False,
@@ -126,7 +86,7 @@ cdef class Pool(Source):
 
     def __dealloc__(self):
         if self.debug:
-            core.end_stack_use()
+            record.end_stack_use()
         if isinstance(self.pages, BackendPages):
             (<BackendPages>self.pages).pool = <PyObject*>None
         if self.c != NULL and (exiting() or not core.destroy_pool(self.c)):
@@ -184,12 +144,12 @@ cdef class Pool(Source):
             return None
         cdef TorchAllocation owner = TorchAllocation.__new__(TorchAllocation)
         cdef TensorApi* api = shim()
-        core.begin_own_allocation()
+        hooks.begin_own_allocation()
         with nogil:  # torch may wait for the device
             owner.allocation = api.allocate(
                 self.allocator, self.device, self.stream_id, nbytes, &owner.address
             )
-        core.end_own_allocation()
+        hooks.end_own_allocation()
         if owner.allocation == NULL:
             if raises:
                 raise shim_failure()
@@ -353,15 +313,41 @@ cdef class Pool(Source):
         hand_over(self.reuse.defer, deferred, (lease.stream, lease.streams or [], exported))
 
 
-cdef core.Block* block_of(Allocation handle) except? NULL:
-    if handle is None:
-        return NULL
-    return <core.Block*>handle.held().block
+cdef inline void untrack(core.Ledger* ledger, int index, u64 address) noexcept:
+    cdef hooks.Tracker* tracker = hooks.trackers[index].load()
+    if tracker != NULL and &tracker.ledger == ledger:
+        tracker.note_free(address)
 
 
-include "capture.pxi"
-include "router.pxi"
-include "hooks.pxi"
-include "shared.pxi"
-include "job.pxi"
-include "census.pxi"
+@cython.final
+cdef class Untracked:
+    """Inside it, what this thread takes from torch is not counted as an ordinary tensor."""
+
+    def __enter__(self):
+        hooks.begin_own_allocation()
+
+    def __exit__(self, *exception):
+        hooks.end_own_allocation()
+
+
+# The pools that outlive everything, until their bins have been discarded.
+cdef set kept_pools = set()
+
+
+cdef int keep_for_good(Pool pool) except -1:
+    """For one that a hooked block or the collector reaches, with no Python reference."""
+    if pool not in kept_pools:
+        for each in list(kept_pools):
+            if core.discard_bins((<Pool>each).c[0]):
+                kept_pools.discard(each)
+        kept_pools.add(pool)
+        Py_INCREF(pool)
+    return 0
+
+
+KNOWS_THIS_PYTHON = DM_KNOWN_PYTHON
+
+
+cdef void begin_stack_use() noexcept:
+    dm_watch_code_objects()
+    core.process.stack_users.fetch_add(1)

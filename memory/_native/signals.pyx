@@ -35,17 +35,16 @@ cpdef bint is_interrupt(error) except -1:
         return True
     handlers = {getattr(getsignal(number), "__code__", None) for number in range(1, NSIG)}
     entry = error.__traceback__
-    while entry is not None:
-        frame, entry = entry.tb_frame, entry.tb_next
-        if frame.f_code in handlers or was_given_its_caller(frame):
+    while entry is not None and entry.tb_next is not None:
+        caller, entry = entry.tb_frame, entry.tb_next
+        if entry.tb_frame.f_code in handlers or was_given(entry.tb_frame, caller):
             return True
     return False
 
 
-cdef bint was_given_its_caller(frame) except -1:
-    """As a handler is, also one that is a partial or has unregistered itself."""
-    caller = frame.f_back
-    for value in frame.f_locals.values() if caller is not None else ():
+cdef bint was_given(frame, caller) except -1:
+    """A handler gets the frame that it interrupts, also if it is a partial or has been replaced."""
+    for value in frame.f_locals.values():
         if value is caller or (type(value) is tuple and value and value[-1] is caller):
             return True
     return False

@@ -6,8 +6,8 @@ from libc.stdlib cimport free
 from posix.mman cimport MAP_NORESERVE
 from posix.stdlib cimport posix_memalign
 
-from memory._native cimport core
-from memory._native.handles cimport exiting
+from memory._native.checks cimport exiting
+from memory._native.cpp cimport os as core
 
 import os
 

@@ -11,7 +11,7 @@ import attrs
 
 from memory._errors import OutOfMemoryError, UnsupportedError, out_of_memory
 from memory._native.handles import Allocation
-from memory._native.pool import Ledger, correct_last_cause
+from memory._native.ledger import Ledger, correct_last_cause
 from memory.allocators.direct_strategy import DirectStrategy
 from memory.allocators.pool_strategy import PoolStrategy
 from memory.allocators.strategy import Strategy

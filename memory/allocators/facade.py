@@ -13,8 +13,9 @@ from typing import TypeVar
 import attrs
 
 from memory._errors import InvalidTypeError, InvalidValueError, OutOfMemoryError, PlaceError
-from memory._native.handles import Allocation, check_size
-from memory._native.pool import Routes, StreamRoute
+from memory._native.checks import check_size
+from memory._native.handles import Allocation
+from memory._native.router import Routes, StreamRoute
 from memory._native.signals import Undo
 from memory.allocators.arena import Arena
 from memory.allocators.arenas import Arenas

@@ -6,7 +6,8 @@ import threading
 from collections.abc import Callable, Iterator
 
 from memory._errors import InvalidTypeError
-from memory._native.handles import Allocation, check_tag_name
+from memory._native.checks import check_tag_name
+from memory._native.handles import Allocation
 from memory.allocators.arena import Arena
 from memory.allocators.arenas import Arenas
 from memory.interface.place import Place

@@ -6,12 +6,13 @@ import abc
 import contextlib
 
 from memory._errors import UnsupportedError, out_of_memory
-from memory._native.handles import Allocation, release_moved
-from memory._native.pool import BackendPages, Pages, Pool
+from memory._native.extents import release_moved
+from memory._native.handles import Allocation
+from memory._native.pages import BackendPages, Pages
+from memory._native.pool import Pool
 from memory.allocators.segments import SegmentSupplier, UnfreedSegments
 from memory.allocators.stream_pools import PlaceParts, StreamPools
 from memory.backends import pending
-from memory.backends.host import as_host
 from memory.interface.options import Settings
 from memory.interface.sizes import format_size
 from memory.interface.streams import Stream, queues_work
@@ -74,8 +75,7 @@ class Strategy(abc.ABC):
         return None
 
     def _page_source(self, stream: Stream | None, cached: bool) -> Pages:
-        host = as_host(self.backend)
-        native = host.page_source(cached) if host else None
+        native = self.backend._page_source(cached)
         return native or BackendPages(SegmentSupplier(self.unfreed, stream))
 
     def _wait_for_exported(self, pool: Pool) -> bool:

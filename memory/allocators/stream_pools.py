@@ -10,7 +10,9 @@ from typing import Any
 
 import attrs
 
-from memory._native.pool import Ledger, Pages, Pool
+from memory._native.ledger import Ledger
+from memory._native.pages import Pages
+from memory._native.pool import Pool
 from memory.backends.devices import all_streams
 from memory.backends.host import as_host
 from memory.backends.reuse import ReusePolicy

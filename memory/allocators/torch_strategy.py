@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from memory._native.handles import Allocation, has_shim
+from memory._native.handles import Allocation
 from memory._native.pool import Pool, Untracked
+from memory._native.tensors import has_shim
 from memory.allocators.strategy import Strategy, made_current
 from memory.allocators.stream_pools import PlaceParts
 from memory.backends.adoption import adopt_tensor

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from memory._errors import InvalidValueError
-from memory._native.handles import Allocation, is_torch_tensor, locate, operand
+from memory._native.handles import Allocation
+from memory._native.operands import locate, operand
+from memory._native.tensors import is_torch_tensor
 from memory.backends.torch_tensors import flat_bytes
 from memory.interface.streams import Stream
 

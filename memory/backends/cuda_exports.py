@@ -8,7 +8,9 @@ import torch
 
 from memory import _patches, _torch_private
 from memory._errors import InvalidValueError, UnsupportedError
-from memory._native.handles import Lease, TorchAllocation, locate
+from memory._native.exports import TorchAllocation
+from memory._native.leases import Lease
+from memory._native.operands import locate
 from memory.backends.cuda_range import CudaRange
 from memory.backends.ordering import record_on
 from memory.backends.torch_exports import TorchExports

@@ -10,8 +10,8 @@ from collections.abc import Callable
 
 import torch
 
-from memory._native.devices import VirtualMemory
 from memory._native.signals import Undo
+from memory._native.virtual_memory import VirtualMemory
 from memory.backends.cuda_runtime import beside_captures
 from memory.backends.torch_cache import TorchCap
 from memory.interface.backend import Backend

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from memory._native.handles import move_bytes
+from memory._native.operands import move_bytes
 from memory._native.system import HostRange, container_limits, trim_malloc
 from memory.interface.backend import AddressRange, Backend, Span
 from memory.interface.options import Settings
@@ -20,13 +20,16 @@ from memory.interface.records import DeviceInfo, Usage
 from memory.interface.streams import Stream
 
 if TYPE_CHECKING:
-    from memory._native.pool import Pages
+    from memory._native.pages import Pages
 
 
 def reserve_host_range(nbytes: int, huge_pages: str) -> AddressRange:
-    from memory._native import pool  # a table of another allocator does without
+    from memory._native.pages import (  # which another allocator's table spares
+        HostPages,
+        HostReservation,
+    )
 
-    return pool.HostReservation(pool.HostPages(huge_pages), nbytes)
+    return HostReservation(HostPages(huge_pages), nbytes)
 
 
 class HostBackend(Backend):
@@ -44,10 +47,6 @@ class HostBackend(Backend):
 
     def apply_settings(self, settings: Settings) -> None:
         self._huge_pages = settings.huge_pages
-
-    def page_source(self, cached: bool) -> Pages | None:
-        """What a pool draws on natively, in place of `allocate` and `free`."""
-        return None
 
     def free_waits_for_devices(self, handle: Any) -> bool:
         """If so, `free` is put off to a call that may block."""
@@ -110,8 +109,8 @@ class CpuBackend(HostBackend):
     def address(self, handle: HostRange) -> int:
         return handle.address
 
-    def page_source(self, cached: bool) -> Pages | None:
-        from memory._native.pool import HostPages
+    def _page_source(self, cached: bool) -> Pages | None:
+        from memory._native.pages import HostPages
 
         return HostPages(self._huge_pages) if cached else None
 

@@ -4,14 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from memory._native.handles import (
-    Lease,
-    Operand,
-    QueuedCopy,
-    can_block_on,
-    hold_memory,
-    is_torch_tensor,
-)
+from memory._native.leases import Lease, QueuedCopy, can_block_on
+from memory._native.operands import Operand
+from memory._native.tensors import hold_memory, is_torch_tensor
 from memory.backends import pending
 from memory.backends.torch_tensors import torch_bytes
 from memory.interface.place import CPU, Place
@@ -68,14 +63,18 @@ def _keep_from_moving(stream: Stream, tensor: Any) -> None:
         stream.record_event().synchronize()
 
 
-def keep_for_copy(stream: Stream, end: Operand) -> None:
-    """Keep one end of a copy that has been queued."""
-    if is_external(stream):  # which may be gone by the time of the free
-        pending.hold(stream, end, CPU if end.lease is None else end.lease.source.place)
-        if end.lease is None and end.on_host and end.tensor is not None:
-            _keep_from_moving(stream, end.tensor)
+def keep_for_copy(stream: Stream, end: Operand, event: Event | None = None) -> None:
+    """Keep one end of a copy that has been queued. `event` is behind it, if there is one yet."""
+    # An external stream may be gone by the time of the free, and so cannot be recorded.
+    if not (is_external(stream) or (end.lease is None and end.on_host)):
+        return record_on(stream, end.lease, end if end.tensor is None else end.tensor)
+    is_held, place = end.hold_memory(), CPU if end.lease is None else end.lease.source.place
+    if event is None:
+        pending.hold(stream, end, place)
     else:
-        record_on(stream, end.lease, end if end.tensor is None else end.tensor)
+        pending.hold_behind(stream, event, end, place)
+    if not is_held and stream.can_wait():
+        stream.record_event().synchronize()
 
 
 def make_for_stream(lease: Lease, stream: Stream) -> None:

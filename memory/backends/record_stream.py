@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from memory import _patches, _torch_private
-from memory._native.handles import locate
+from memory._native.operands import locate
 from memory.backends.ordering import record_on
 
 

@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 import attrs
 
 from memory._errors import BackendError, InvalidValueError
-from memory._native.handles import check_size, move_bytes
+from memory._native.checks import check_size
+from memory._native.operands import move_bytes
 from memory._native.signals import Undo
 from memory._native.system import HostRange
 from memory.backends.host import reserve_host_range

@@ -15,8 +15,8 @@ import torch
 
 from memory import _torch_private
 from memory._native.devices import CurrentStream, RawStream
-from memory._native.handles import has_shim
 from memory._native.signals import Undo
+from memory._native.tensors import has_shim
 from memory.backends import pending
 from memory.backends.torch_cache import TorchCache, asking
 from memory.backends.torch_exports import TorchExports

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from memory._native.handles import Lease, QueuedCopy
+from memory._native.leases import Lease, QueuedCopy
 from memory.backends.ordering import order_behind, record_current_stream
 from memory.backends.record_stream import see_record_stream
 from memory.interface.exports import ExportRules

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from memory._errors import BackendError, InvalidValueError, NotInitializedError, StateError
 from memory._lifecycle import init_unasked
-from memory._native import pool as native
+from memory._native import job as native
 from memory.allocators.arena import operator_limits
 from memory.cli import summary
 from memory.cli.program import own_memory_module

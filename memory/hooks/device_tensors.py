@@ -11,7 +11,8 @@ from typing import Any
 
 from memory import _torch_private
 from memory._errors import UnsupportedError
-from memory._native import pool as native
+from memory._native import hooks as native
+from memory._native.record import Capture
 from memory.allocators.arena import Arena
 from memory.allocators.arenas import Arenas
 from memory.backends.devices import torch_cache
@@ -95,7 +96,7 @@ def _attach() -> None:
 
 def _ordinary_blocks(arena: Arena, segments: list[dict[str, Any]]) -> Iterator[tuple[int, ...]]:
     """torch's live blocks, but for those that hold memory which is counted already."""
-    ours = sorted(row[4] for row in native.Capture([arena.ledger]).blocks())
+    ours = sorted(row[4] for row in Capture([arena.ledger]).blocks())
     for segment in segments:
         start = segment["address"]
         for block in segment["blocks"] if segment["device"] == arena.index else ():

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from memory import _patches
 from memory._errors import BackendError, InvalidTypeError, StateError
-from memory._native import pool as native
+from memory._native import hooks as native
 from memory._native.signals import enter_open_scope
 from memory.allocators.facade import Facade
 from memory.hooks.device_tensors import DeviceTensors

@@ -13,7 +13,7 @@ import attrs
 
 from memory._errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from memory._native.dispatch import ThreadIndex
-from memory._native.handles import memory_at
+from memory._native.operands import memory_at
 from memory._native.signals import Undo
 from memory.interface import kinds
 from memory.interface.exports import ExportRules
@@ -26,6 +26,8 @@ from memory.interface.threads import choice
 
 if TYPE_CHECKING:
     import torch
+
+    from memory._native.pages import Pages
 
 
 @attrs.frozen
@@ -96,7 +98,7 @@ class Backend(abc.ABC):
     strategies: tuple[str, ...] = ("pool", "direct")  # the first is the default
     lost_in_fork = False  # set it in a forked child that must not call the driver
 
-    # The library's own accelerators add two capabilities to those of the public methods.
+    # These two and `_page_source` are capabilities of the library's own back ends alone.
     _exports = ExportRules()
     _torch: Any = None  # its TorchBackend, if torch drives the device
 
@@ -223,6 +225,10 @@ class Backend(abc.ABC):
     def synchronize(self, index: int) -> None:
         """Wait for all work on a device. Override it along with `new_stream`."""
         self.default_stream(index).synchronize()
+
+    def _page_source(self, cached: bool) -> Pages | None:
+        """What a pool draws on natively, in place of `allocate` and `free`."""
+        return None
 
     def _unsupported(self, what: str) -> UnsupportedError:
         return UnsupportedError(f"the {self.kind} back end does not support {what}")

@@ -15,7 +15,10 @@ from memory._errors import (
     StateError,
     UnsupportedError,
 )
-from memory._native.handles import Allocation, BufferBase, can_block_on, check_size, operand
+from memory._native.checks import check_size
+from memory._native.handles import Allocation, BufferBase
+from memory._native.leases import can_block_on
+from memory._native.operands import operand
 from memory.interface import functions
 from memory.interface.sizes import format_size
 from memory.interface.threads import open_tags

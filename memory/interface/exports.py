@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from memory._native.handles import can_block_on
+from memory._native.leases import can_block_on
 
 if TYPE_CHECKING:
-    from memory._native.handles import Lease, QueuedCopy
+    from memory._native.leases import Lease, QueuedCopy
     from memory.interface.streams import Stream
 
 

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from memory._errors import UnsupportedError
-from memory._native.handles import Allocation, check_size
+from memory._native.checks import check_size
+from memory._native.handles import Allocation
 from memory.interface.place import Place
 from memory.interface.slots import WITH_KEYWORDS
 

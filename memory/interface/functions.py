@@ -14,7 +14,9 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from memory._errors import NotInitializedError
 from memory._native.dispatch import Shortcut
-from memory._native.handles import is_torch_tensor, know_interface, locate
+from memory._native.handles import know_interface
+from memory._native.operands import locate
+from memory._native.tensors import is_torch_tensor
 from memory._torch_private import compile_as, compile_as_constant, compiles_one_graph
 from memory.interface.place import CPU, Place
 from memory.interface.table import utils as _utils

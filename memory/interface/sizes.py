@@ -6,7 +6,7 @@ from fractions import Fraction
 from typing import TypeAlias
 
 from memory._errors import InvalidValueError
-from memory._native.handles import check_size
+from memory._native.checks import check_size
 
 Size: TypeAlias = int | str
 

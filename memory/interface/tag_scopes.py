@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar, cast
 
 from memory import _torch_private
 from memory._errors import InvalidTypeError
-from memory._native.handles import check_tag_name
+from memory._native.checks import check_tag_name
 from memory._native.signals import Undo
 from memory.interface.signals import Scope
 from memory.interface.sizes import Size, parse_size

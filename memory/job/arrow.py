@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import sys
 
-from memory._native.pool import read_arrow_through
+from memory._native.job import read_arrow_through
 
 _DEFAULT_POOL = "_ZN5arrow19default_memory_poolEv"
 _SAMPLE_VTABLE = "_ZTVN5arrow17LoggingMemoryPoolE"

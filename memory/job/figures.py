@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from memory._errors import StateError
-from memory._native import pool as native
+from memory._native import job as native
 from memory.interface.records import JobStats, ProcessStats
 
 

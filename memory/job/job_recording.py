@@ -8,7 +8,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from memory._native import pool as native
+from memory._native import record as native
 from memory.allocators.facade import standard_facade
 from memory.interface.place import CPU
 from memory.job import inheritance

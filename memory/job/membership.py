@@ -12,7 +12,7 @@ from pathlib import Path
 
 from memory._errors import BackendError
 from memory._importing import when_imported
-from memory._native import pool as native
+from memory._native import job as native
 from memory.hooks import installation
 from memory.interface.options import Options
 from memory.interface.sizes import format_size, parse_size

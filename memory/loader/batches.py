@@ -14,7 +14,7 @@ import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
 from memory import _torch_private
-from memory._native.handles import move_bytes
+from memory._native.operands import move_bytes
 from memory.loader.worker_blocks import WorkerBlocks
 from memory.shared import reductions, sharing
 from memory.shared.reductions import Reduced

@@ -12,8 +12,9 @@ from collections.abc import Callable, Sequence
 import attrs
 
 from memory._lifecycle import init_unasked
-from memory._native.handles import Allocation, Lease
-from memory._native.pool import SharedPool, check_sharing
+from memory._native.handles import Allocation
+from memory._native.leases import Lease
+from memory._native.shared import SharedPool, check_sharing
 from memory.allocators.facade import Facade, standard_facade
 from memory.interface.options import Options
 from memory.interface.place import SHARED

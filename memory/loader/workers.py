@@ -16,7 +16,7 @@ from typing import Any
 import attrs
 
 from memory import _patches, _torch_private
-from memory._native.pool import name_process
+from memory._native.job import name_process
 from memory.allocators.facade import standard_facade
 from memory.interface.options import Options
 from memory.loader.batches import BatchPickler, take_over_collation

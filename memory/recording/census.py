@@ -1,7 +1,7 @@
 """Labels an unchanged program's blocks with their roles and modules, while stacks are recorded.
 
 Modules get no forward hook, which would slow them and change what torch.compile sees. An allocation
-finds its module in its own frames, and core/census.hpp has this code name the modules when needed.
+finds its module in its own frames, and src/record/census.hpp has this code name the modules.
 """
 
 from __future__ import annotations
@@ -18,7 +18,8 @@ from torch.nn.modules import module as module_hooks
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from memory import _torch_private
-from memory._native import pool as native
+from memory._native import record as native
+from memory._native.ledger import Ledger
 from memory.recording.tensor_labels import TensorLabels
 
 _SHARE_OF_TIME = 0.005  # for labelling again what seldom changes from step to step
@@ -26,7 +27,7 @@ _DATA_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
 class Census:
-    def __init__(self, ledger: native.Ledger) -> None:
+    def __init__(self, ledger: Ledger) -> None:
         self._ledger, self._labels = ledger, TensorLabels(ledger)
         self._modules: dict[int, weakref.ref[nn.Module]] = {}
         self._owners: dict[int, str] = {}  # a module's path, by the id of its parameter

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import os
 import struct
 from collections.abc import Iterable, Iterator
@@ -26,22 +25,6 @@ Records = NDArray[Any]  # of EVENT
 _HEADER = struct.Struct("<16sIIQQII")
 _CHUNK = struct.Struct("<8sIII20x")
 _PIECE = 1 << 14  # events in one read
-
-
-class Action(enum.IntEnum):
-    ALLOC = 1
-    FREE = 2
-    FREE_REQUESTED = 3
-    FREE_COMPLETED = 4
-    SEGMENT_ALLOC = 5
-    SEGMENT_FREE = 6
-    SEGMENT_MAP = 7
-    SEGMENT_UNMAP = 8
-    REFUSAL = 9
-    LABEL = 10
-    MAPPED = 11
-    UNMAPPED = 12
-    STEP = 13
 
 
 class Chunk(NamedTuple):

@@ -8,7 +8,8 @@ import sys
 from typing import TYPE_CHECKING
 
 from memory._importing import when_imported
-from memory._native import pool as native
+from memory._native import ledger as native
+from memory._native.record import take_census_now
 from memory.interface.threads import ProcessLock
 
 if TYPE_CHECKING:
@@ -45,7 +46,7 @@ def _begin(ledger: native.Ledger) -> None:
 def refresh() -> None:
     """Before a recording is read."""
     if _State.census is not None and not sys.is_finalizing():
-        native.take_census_now()
+        take_census_now()
 
 
 def stop(user: object) -> None:

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 
 from memory import _torch_private
-from memory._native import pool as native
+from memory._native import record as native
+from memory._native.ledger import Ledger
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class TensorLabels:
-    def __init__(self, ledger: native.Ledger) -> None:
+    def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._labels: dict[tuple[str, str], native.Label] = {}
         # The parameters that lie in no block of ours: their size and label, by address.

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from memory._errors import FormatError
+from memory._native.record import Action
 from memory.recording.outputs import replacing
 
 KEY = "device_memory"  # where a snapshot holds what torch's format has no room for
@@ -21,6 +22,10 @@ MOST_BYTES = 1 << 30
 JOURNAL_MAGIC = b"device-memory j\n"
 GZIP_MAGIC = b"\x1f\x8b"
 FOOTER = struct.Struct("<Q16s")  # the journal's offset, and its magic
+# torch's word for each event. Up to its release 2.0 a free was one event, as Action.FREE is.
+WORDS = {each: each.name.lower() for each in Action if each < Action.REFUSAL} | {
+    Action.REFUSAL: "oom"
+}
 
 _HEAD = 1 << 14
 _TOP_KEYS = ("segments", "device_traces", KEY)

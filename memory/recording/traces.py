@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from memory._errors import InvalidValueError, StateError
-from memory._native.handles import check_size
-from memory._native.pool import KNOWS_THIS_PYTHON, Capture, Ring
+from memory._native.checks import check_size
+from memory._native.pool import KNOWS_THIS_PYTHON
+from memory._native.record import Action, Capture, Ring
 from memory._native.signals import Undo
 from memory.allocators.arena import Arena
 from memory.allocators.arenas import Arenas
@@ -22,19 +23,8 @@ from memory.recording import labelling, trace_file
 from memory.recording.origins import is_our_frame
 
 _MOST_EVENTS = 1 << 28
-# By the numbers of dm::Action.
-_ACTIONS = (
-    ("alloc",),
-    ("free_requested", "free_completed"),
-    ("free_requested",),
-    ("free_completed",),
-    ("segment_alloc",),
-    ("segment_free",),
-    ("segment_map",),
-    ("segment_unmap",),
-    ("oom",),
-)
-_LABEL, _OUTSIDE, _OUTSIDE_END = range(len(_ACTIONS), len(_ACTIONS) + 3)
+_WORDS: dict[int, list[str]] = {action: [word] for action, word in trace_file.WORDS.items()}
+_WORDS[Action.FREE] = _WORDS[Action.FREE_REQUESTED] + _WORDS[Action.FREE_COMPLETED]
 
 
 class _Moment:
@@ -81,12 +71,12 @@ class _Findings:
         self, number: int, address: int, size: int, time_us: int, owner: dict[str, Any]
     ) -> None:
         label: dict[str, Any] = {name: owner[name] for name in ("module", "role") if name in owner}
-        if number == _LABEL:
+        if number == Action.LABEL:
             self.labels[address] = label
             self._allocations.get(address, {}).update(label)
-        elif number == _OUTSIDE:
+        elif number == Action.MAPPED:
             self.mapped[address] = {"size": size, "module": label.get("module", "")}
-        elif number == _OUTSIDE_END:
+        elif number == Action.UNMAPPED:
             self.mapped.pop(address, None)
         else:
             self.steps.append(time_us)
@@ -160,10 +150,10 @@ def _events(
 ) -> list[list[dict[str, Any]]]:
     traces: list[list[dict[str, Any]]] = [[] for _ in range(devices)]
     for device, number, address, size, stream, time_us, key in capture.events():
-        if number >= _LABEL:
+        if number not in _WORDS:
             findings.add(number, address, size, time_us, owners(key))
             continue
-        for action in _ACTIONS[number]:
+        for action in _WORDS[number]:
             traces[device].append(
                 {
                     "action": action,

@@ -15,12 +15,13 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
+from memory._native.record import Action
 from memory.recording import journal_file, trace_file
-from memory.recording.journal_file import Action, Chunk, JournalFile, Records
-from memory.recording.viewer_memo import ACTIONS, KEYS, WORD, Memo
+from memory.recording.journal_file import Chunk, JournalFile, Records
+from memory.recording.viewer_memo import KEYS, WORD, Memo
 
 _COPIED_AT_ONCE = 1 << 19
-_ACTION_WORDS = np.array([0, *(WORD[name] for name in ACTIONS)], np.uint8)
+_ACTION_WORDS = np.array([0, *(WORD[name] for name in trace_file.WORDS.values())], np.uint8)
 # Constant bytes, or a type and the value for each row.
 _Field = bytes | tuple[str, NDArray[Any]]
 

@@ -16,15 +16,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from memory.recording.origins import is_our_frame
+from memory.recording.trace_file import WORDS
 
-# By the numbers of Action, from 1. FREE is split in two before it is looked up.
-ACTIONS = (
-    *("alloc", "free", "free_requested", "free_completed"),
-    *("segment_alloc", "segment_free", "segment_map", "segment_unmap", "oom"),
-)
 KEYS = ("frames", "module", "role", "tags", "user_metadata")  # whose values are shared
 _OTHER_KEYS = ("action", "addr", "device_free", "size", "stream", "time_us")
-WORD = {word: number for number, word in enumerate((*_OTHER_KEYS, *KEYS, *ACTIONS))}
+WORD = {word: number for number, word in enumerate((*_OTHER_KEYS, *KEYS, *WORDS.values()))}
 _NO_FRAMES = len(WORD)
 
 

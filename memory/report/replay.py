@@ -9,7 +9,7 @@ from typing import Any, NoReturn, cast
 import numpy as np
 
 from memory._native.handles import Allocation
-from memory._native.pool import MadeUpPages
+from memory._native.pages import MadeUpPages
 from memory.allocators.arena import Arena
 from memory.allocators.direct_strategy import DirectStrategy
 from memory.allocators.pool_strategy import PoolStrategy
@@ -34,7 +34,7 @@ class _Phantom(Backend):
         self.capacity = (1 << 62) if capacity is None else capacity
         self.pages = MadeUpPages(self.capacity)
 
-    def _native_page_source(self, index: int, cached: bool) -> MadeUpPages:
+    def _page_source(self, cached: bool) -> MadeUpPages:
         return self.pages
 
     def usage(self, index: int) -> Usage:

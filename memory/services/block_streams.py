@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 
 from memory._errors import InvalidValueError
-from memory._native.handles import locate
+from memory._native.operands import locate
 from memory.backends.devices import Devices
 from memory.backends.ordering import record_on
 from memory.interface.streams import StreamLike

@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 import attrs
 
-from memory._native.handles import Allocation, Lease
+from memory._native.handles import Allocation
+from memory._native.leases import Lease
 from memory._native.pool import Pool
 from memory.allocators.arenas import Arenas
 from memory.allocators.facade import Facade

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from memory._errors import PlaceError, UnsupportedError
-from memory._native.devices import CurrentStream, DeviceCopies
-from memory._native.handles import Allocation, Copier, Operand, operand
+from memory._native.copies import DeviceCopies
+from memory._native.devices import CurrentStream
+from memory._native.handles import Allocation
+from memory._native.operands import Copier, Operand, operand
 from memory.backends import pending
 from memory.backends.devices import Devices, stream_reader
 from memory.backends.ordering import keep_for_copy, order_behind
@@ -51,8 +53,7 @@ class Copies:
     def own_stream(self, stream: StreamLike) -> Stream:
         return self._devices.stream(stream)
 
-    def keep_until(self, end: Operand, stream: Stream, event: Event) -> None:
-        pending.hold_behind(stream, event, end, CPU if end.on_host else stream.place)
+    keep_for_copy = staticmethod(keep_for_copy)
 
     def wait_for_blocks(self, lead: Stream, dst: Operand, src: Operand, is_queued: bool) -> None:
         """A block's own stream may still have work on it, also from its previous holder. So may a
@@ -175,6 +176,6 @@ class _Transfer:
 
     @restarted
     def keep_alive(self) -> None:
-        for stream in self._streams:
+        for stream in filter(queues_work, self._streams):
             for end in self._touched:
                 keep_for_copy(stream, end)

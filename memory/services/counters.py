@@ -8,7 +8,8 @@ from typing import Any
 import attrs
 
 from memory._errors import InvalidValueError, UnsupportedError
-from memory._native.pool import Routes, job_headroom, last_refusal
+from memory._native.ledger import job_headroom, last_refusal
+from memory._native.router import Routes
 from memory.allocators.arena import Arena
 from memory.allocators.arenas import Arenas
 from memory.backends import pending

@@ -7,7 +7,9 @@ from contextlib import AbstractContextManager
 import attrs
 
 from memory._errors import UnsupportedError, out_of_memory
-from memory._native.handles import Allocation, Lease, operand
+from memory._native.handles import Allocation
+from memory._native.leases import Lease
+from memory._native.operands import operand
 from memory.allocators.arena import Arena
 from memory.allocators.arenas import Arenas
 from memory.allocators.facade import Facade

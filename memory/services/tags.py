@@ -8,20 +8,20 @@ from collections.abc import Callable
 from types import EllipsisType
 from typing import Any, Self, TypeVar
 
-from memory._native import pool
+from memory._native import tags as native
 from memory.interface.sizes import Size, parse_size
 from memory.interface.tag_scopes import decorated, early_limits
 from memory.interface.threads import open_tags
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-pool.keep_tags_in(open_tags)
+native.keep_tags_in(open_tags)
 
 
-class Tag(pool.TagScope):
+class Tag(native.TagScope):
     if sys.version_info >= (3, 14):
 
-        def __enter__(self, enter: Any = pool.TagScope.__enter__) -> Self:
+        def __enter__(self, enter: Any = native.TagScope.__enter__) -> Self:
             """Handlers run as a compiled one returns, and `with` would then never leave it."""
             try:
                 enter(self)
@@ -59,8 +59,8 @@ class Budgets:
             self._limits.pop(name, None)
         else:
             self._limits[name] = nbytes
-        pool.set_tag_limit(name, nbytes)
+        native.set_tag_limit(name, nbytes)
 
     def switch(self, on: bool) -> None:
         for name, limit in self._limits.copy().items():
-            pool.set_tag_limit(name, limit if on else None)
+            native.set_tag_limit(name, limit if on else None)

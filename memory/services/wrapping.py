@@ -8,7 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 from memory._errors import InvalidTypeError, InvalidValueError, NotInitializedError
-from memory._native.handles import Allocation, Handle, Wrapper, is_torch_tensor, operand
+from memory._native.handles import Allocation, Handle
+from memory._native.operands import operand
+from memory._native.tensors import is_torch_tensor
+from memory._native.wrapping import Wrapper
 from memory.backends import pending
 from memory.backends.adoption import made_up_address
 from memory.backends.devices import default_devices

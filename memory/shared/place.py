@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import attrs
 
-from memory._native.pool import SharedPages
+from memory._native.shared import SharedPages
 from memory.backends.host import HostBackend
 from memory.interface.records import DeviceInfo
 from memory.shared.shared_strategy import SharedStrategy
@@ -30,5 +30,5 @@ class SharedBackend(HostBackend):
     def free(self, index: int, handle: object, nbytes: int) -> NoReturn:
         raise self._unsupported("memory outside its pool")
 
-    def page_source(self, cached: bool) -> SharedPages:
+    def _page_source(self, cached: bool) -> SharedPages:
         return SharedPages()

@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Any
 from memory import _patches
 from memory._errors import StateError
 from memory._importing import when_imported
-from memory._native.handles import Allocation, Handle, Lease, View, handle_at
-from memory._native.pool import Hold, has_unread_messages
+from memory._native.handles import Allocation, Handle, View, handle_at
+from memory._native.leases import Lease
+from memory._native.shared import Hold, has_unread_messages
 from memory.interface.buffer import Buffer
 from memory.interface.place import SHARED
 from memory.shared import queued_handles, sharing

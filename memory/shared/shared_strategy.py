@@ -7,7 +7,7 @@ import os
 
 from memory._errors import BackendError
 from memory._native.handles import Allocation
-from memory._native.pool import SharedPool, collect_shared
+from memory._native.shared import SharedPool, collect_shared
 from memory.allocators.pool_strategy import PoolStrategy
 from memory.allocators.stream_pools import PlaceParts
 from memory.interface.options import Settings

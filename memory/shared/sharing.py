@@ -11,8 +11,11 @@ import time
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 from memory._errors import StateError
-from memory._native.handles import Allocation, Lease
-from memory._native.pool import Ledger, Pool, SharedPool
+from memory._native.handles import Allocation
+from memory._native.leases import Lease
+from memory._native.ledger import Ledger
+from memory._native.pool import Pool
+from memory._native.shared import SharedPool
 from memory.allocators.facade import Facade, standard_facade
 from memory.backends.reuse import ReusePolicy
 from memory.interface.place import SHARED

@@ -3,7 +3,7 @@
 import itertools
 
 import pytest
-from helpers import MiB, allocated, reserved
+from helpers import MiB, allocated, reserved, verify_pools
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -95,6 +95,10 @@ class Model(RuleBasedStateMachine):
         assert stats.segments == len(segments)
         tagged = sum(block.nbytes for block, _, tag in self.held if tag)
         assert memory.tag_stats(self.place).get("a", [0])[0] == tagged
+
+    @invariant()
+    def the_pool_verifies(self):
+        verify_pools()
 
     @invariant()
     def free_neighbours_are_merged(self):

@@ -375,7 +375,7 @@ def test_bad_options_are_named(options):
 def test_jobs_that_were_left_do_not_stay_mapped_and_no_thread_reads_one_that_has_gone():
     child("""
         import threading, memory
-        from memory._native.pool import job_headroom
+        from memory._native.ledger import job_headroom
         stop = threading.Event()
 
         def ask():

@@ -1,6 +1,9 @@
 """The seams between the folders."""
 
 import ast
+import re
+import subprocess
+from pathlib import Path
 
 import pytest
 from helpers import ROOT, child
@@ -40,3 +43,39 @@ def test_contexts_and_examples_use_public_names_alone(path):
             assert node.attr in (*memory.__all__, "testing")
         elif isinstance(node, ast.Attribute) and node.attr[0] == "_" and node.attr[1] != "_":
             assert ast.unparse(node.value) == "self", ast.unparse(node)
+
+
+NATIVE = ROOT / "memory/_native"
+MAY_INCLUDE = {
+    "os": set(),
+    "pool": {"os"},
+    "hooks": {"os", "pool", "_shims"},
+    "record": {"os", "pool"},
+    "shared": {"os", "pool"},
+    "job": {"os", "pool", "record", "shared"},
+    "cpython": {"os", "pool", "record"},
+}
+
+
+def test_native_includes_point_down_the_layers():
+    assert {each.name for each in (NATIVE / "src").iterdir()} == set(MAY_INCLUDE)
+    for path in NATIVE.glob("src/*/*"):
+        text, layer = path.read_text(), path.parent.name
+        included = {name.partition("/")[0] for name in re.findall(r'#include "(.*)"', text)}
+        assert included <= MAY_INCLUDE[layer] | {layer}, path
+        assert layer == "cpython" or "Python.h" not in text, path
+
+
+def test_each_native_layer_has_a_test_and_each_module_stands_alone():
+    tested = {path.stem for path in ROOT.glob("tests/native/*.cpp")}
+    assert tested == set(MAY_INCLUDE) - {"cpython"}  # which every test of stacks and tags uses
+    assert not list(NATIVE.rglob("*.pxi"))
+
+
+def test_the_cores_state_exists_once():
+    """A variable that a header defined would have a copy in each module."""
+    built = Path(memory.__file__).parent / "_native"
+    modules = [path for path in built.glob("*.so") if not path.name.startswith("libcore")]
+    symbols = subprocess.check_output(["nm", "--demangle", "--defined-only", *modules], text=True)
+    assert len(modules) > 10
+    assert not re.findall(r" [BDuV] (dm::.*)", symbols)

@@ -18,7 +18,7 @@ import warnings
 
 import numpy as np
 import torch
-from helpers import GiB, KiB, MiB, allocated, reserved
+from helpers import GiB, KiB, MiB, allocated, reserved, verify_pools
 
 import device_contexts
 import memory
@@ -160,6 +160,7 @@ def interfere(rng, stop):
         memory.set_limit(place, rng.choice((None, None, allocated(place) + 2 * MiB)))
         stats = memory.stats(place)
         assert stats.allocated <= stats.reserved, stats
+        verify_pools()
 
 
 def fork(kept):

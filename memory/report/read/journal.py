@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from memory._errors import FormatError
+from memory._native.record import Action
 from memory.recording import journal_file
-from memory.recording.journal_file import Action, Chunk, JournalFile, Records
+from memory.recording.journal_file import Chunk, JournalFile, Records
 from memory.recording.origins import OriginTable
 from memory.report.analyse import roles
 from memory.report.read.history import History, Indices, Longs, Mapped, Trace

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from memory._errors import FormatError
-from memory.recording.journal_file import Action
+from memory._native.record import Action
 from memory.recording.origins import Origin
 from memory.report.read.history import Addresses, Failure, History, Indices, Longs, Mask
 

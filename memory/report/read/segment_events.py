@@ -6,7 +6,7 @@ import bisect
 
 import numpy as np
 
-from memory.recording.journal_file import Action
+from memory._native.record import Action
 from memory.report.read.history import Addresses, History, Longs, Mask
 from memory.report.read.matching import Events, match, summable
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from memory._errors import FormatError
+from memory._native.record import Action
 from memory.recording import trace_file
-from memory.recording.journal_file import Action
 from memory.recording.origins import module_of
 from memory.recording.owners import as_text
 from memory.report.analyse import roles

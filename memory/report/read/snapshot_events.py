@@ -11,25 +11,16 @@ import attrs
 import numpy as np
 
 from memory._errors import FormatError
-from memory.recording.journal_file import Action
+from memory._native.record import Action
 from memory.recording.origins import OriginTable, column
-from memory.recording.trace_file import shown
+from memory.recording.trace_file import WORDS, shown
 from memory.report.read.history import Addresses, Longs, Mask
 from memory.report.read.matching import Events
 
 Record = dict[str, Any]  # an event, a segment or a block, as the file has it
 DAMAGE = (KeyError, IndexError, TypeError, ValueError, AttributeError)
 
-_ACTIONS: dict[str, int] = {
-    "alloc": Action.ALLOC,
-    "free": Action.FREE,  # up to torch 2.0
-    "free_completed": Action.FREE_COMPLETED,
-    "segment_alloc": Action.SEGMENT_ALLOC,
-    "segment_free": Action.SEGMENT_FREE,
-    "segment_map": Action.SEGMENT_MAP,
-    "segment_unmap": Action.SEGMENT_UNMAP,
-    "oom": Action.REFUSAL,
-}
+_ACTIONS = {word: action for action, word in WORDS.items() if action != Action.FREE_REQUESTED}
 _BATCH = 1000  # as many as the pickler appends at once
 _ON_BLOCKS = {Action.ALLOC, Action.FREE, Action.FREE_COMPLETED}
 

@@ -1,0 +1,29 @@
+# src/os/, as Cython sees it.
+
+from libc.stdint cimport int64_t, uint32_t as u32, uint64_t as u64
+from libcpp cimport bool as cbool
+from libcpp.string cimport string
+
+
+cdef extern from "os/pressure.hpp" namespace "dm" nogil:
+    const u64 UNLIMITED, GRANULE, SYSTEM_PAGE
+
+    cppclass Range:
+        u64 start "from", end "to"
+
+    cppclass ContainerLimit:
+        u64 limit
+        u64 used()
+
+    cppclass ContainerLimits:
+        ContainerLimits(const char* root) except +
+        ContainerLimit* limits
+        int count
+
+    string format_size(u64)
+    u64 round_up(u64, u64)
+    u64 map_aligned(u64 size, int flags)
+    u64 map_shared(u64 size)
+    void unmap(Range)
+    void advise_huge_pages(Range, cbool wanted)
+    void trim_malloc()

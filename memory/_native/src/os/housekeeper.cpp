@@ -1,0 +1,119 @@
+#include "os/housekeeper.hpp"
+
+#include "os/fork.hpp"
+
+namespace dm {
+
+class Housekeeper {
+ public:
+  Mutex control;  // guards starting and stopping the thread. Taken before `working`.
+  Mutex working;  // held while chores run
+  BackgroundThread thread;
+  std::atomic<bool> running{false};
+  std::atomic<Chore*> chores{nullptr};
+  Chore* follower = nullptr;
+  std::atomic<std::atomic<u32>*> followed{nullptr};
+
+  // With `control` held.
+  bool start_or_wake() {
+    if (running.exchange(true)) {
+      thread.wake();
+      wake_on_followed();
+    } else if (!thread.start(run, this)) {
+      running = false;
+      return false;
+    }
+    return true;
+  }
+
+  void wake_on_followed() {
+    if (std::atomic<u32>* word = followed) wake_all_processes(*word);
+  }
+
+  double next_due() const {
+    double next = Chore::NEVER;
+    for (Chore* chore = chores; chore; chore = chore->next_)
+      next = std::min<double>(next, chore->due_);
+    return next;
+  }
+
+ private:
+  static void* run(void* self) {
+    auto& keeper = *static_cast<Housekeeper*>(self);
+    while (!keeper.thread.is_stopping() && keeper.work_and_sleep()) continue;
+    return nullptr;
+  }
+
+  // False if the thread should end.
+  bool work_and_sleep() {
+    std::atomic<u32>* word;
+    u32 seen = 0;
+    {
+      std::lock_guard<Mutex> held(working);
+      if ((word = followed)) seen = *word;
+      for (Chore* chore = chores; chore; chore = chore->next_)
+        if (chore == follower || seconds_now() >= chore->due_) do_chore(*chore);
+    }
+    double pause = next_due() - seconds_now();
+    if (pause == Chore::NEVER) {
+      running = false;
+      return next_due() != Chore::NEVER && !running.exchange(true);  // one was woken meanwhile
+    }
+    if (pause <= 0)
+      std::this_thread::yield();  // for a Pause
+    else if (!word)
+      thread.sleep(pause);
+    else if (!thread.take_request())
+      sleep_while(*word, seen, pause, true);
+    return true;
+  }
+
+  static void do_chore(Chore& chore) {
+    double unwoken = chore.due_ = Chore::NEVER, pause = chore.work();
+    chore.due_.compare_exchange_strong(unwoken, seconds_now() + pause);
+  }
+};
+
+static Housekeeper housekeeper;
+
+static void before_fork() {
+  housekeeper.control.lock();
+  housekeeper.thread.stop([] { housekeeper.wake_on_followed(); });
+  housekeeper.running = false;
+  housekeeper.working.lock();
+}
+
+static void after_fork(bool) {
+  housekeeper.working.unlock();
+  if (housekeeper.next_due() != Chore::NEVER) housekeeper.start_or_wake();
+  housekeeper.control.unlock();
+}
+
+static ForkHandlers fork_handlers(ForkStage::Housekeeper, before_fork, after_fork);
+
+Chore::Chore() : next_(housekeeper.chores) { housekeeper.chores = this; }
+
+bool Chore::wake() {
+  std::lock_guard<Mutex> held(housekeeper.control);
+  due_ = 0;
+  return housekeeper.start_or_wake();
+}
+
+bool Chore::try_wake() {
+  std::unique_lock<Mutex> held(housekeeper.control, std::try_to_lock);
+  if (!held) return false;
+  due_ = 0;
+  return housekeeper.start_or_wake();
+}
+
+void Chore::follow(std::atomic<u32>* word) {
+  housekeeper.follower = word ? this : nullptr;
+  housekeeper.followed = word;
+}
+
+bool Chore::should_hurry() { return housekeeper.thread.is_stopping(); }
+
+Pause::Pause() { housekeeper.working.lock(); }
+Pause::~Pause() { housekeeper.working.unlock(); }
+
+}  // namespace dm

@@ -1,0 +1,77 @@
+// All that belongs to the process, and not to a place. The features plug in here.
+//
+// The library's globals are never destroyed. torch frees tensors from its own static destructors,
+// and daemon threads go on allocating while the process exits.
+#pragma once
+
+#include "pool/charge.hpp"
+#include "os/mutex.hpp"
+
+namespace dm {
+
+struct Event;
+struct Ledger;
+struct Pool;
+class Lock;
+
+// What a pool asks before it commits host pages. The job is one.
+class Gate {
+ public:
+  struct Claim {
+    u64 nbytes = 0;
+    void *table = nullptr, *row = nullptr;  // the gate's own
+  };
+
+  // These are called with no lock held. A claim that is granted lasts until its pages are counted.
+  virtual bool claim(Pool& pool, Claim& claim) = 0;
+  virtual void end_claim(const Claim& claim) = 0;
+  // If it has refused this thread's last claim: its limit, and what to say beside that.
+  virtual bool explain(u64& limit, std::string& details) = 0;
+  virtual u64 headroom() = 0;
+};
+
+// Where events go. The recorder is one.
+class Sink {
+ public:
+  virtual void take(Lock& lock, Event event) = 0;
+
+  // These are called with no lock held. The stack comes with a reference, or is null.
+  virtual Stack* current_stack() = 0;
+  virtual void introduce(const Ledger& ledger, const Charge& charge) = 0;
+  virtual void before_refusal() = 0;
+};
+
+// Where the pages that a host pool has committed lie.
+enum Backing { HOST_PAGES, OTHER_PRIVATE, SHARED_PAGES, BACKINGS };
+
+// The sums over the host places, which other processes may read.
+struct HostFigures {
+  std::atomic<u64> allocated, committed[BACKINGS];
+};
+
+struct Process {
+  // Reading a thread-local in a shared library is a call, which the first spares most programs.
+  std::atomic<bool> tags_in_use{false};
+  std::atomic<int> stack_users{0};  // recordings and debugged places
+  std::atomic<int> listeners{0};    // rings and journals
+  Sink* sink = nullptr;             // set once, and there whenever those two are not 0
+  std::atomic<Gate*> gate{nullptr};
+  HostFigures* host_figures = &own_figures;  // it changes under AllLocks
+  // The tags that are open in the calling thread's `contextvars` context.
+  const TagSet* (*open_tags)() = []() -> const TagSet* { return nullptr; };
+
+  alignas(64) HostFigures own_figures{};
+  std::atomic<u32> tag_readers{0};  // threads that read names outside a lock. No tag is freed then.
+  Mutex ledgers_mutex;              // guards the next two. Taken before any place's lock.
+  Ledger* ledgers = nullptr;
+  u32 ledgers_made = 0;
+};
+
+extern Process process;
+
+// What this thread's requests are charged to, in place of the tags that its context has open.
+extern __thread const TagSet* thread_tags;
+
+inline const TagSet* current_tags() { return thread_tags ? thread_tags : process.open_tags(); }
+
+}  // namespace dm

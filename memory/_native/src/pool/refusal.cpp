@@ -1,0 +1,83 @@
+#include "pool/refusal.hpp"
+
+namespace dm {
+
+struct ReadingTags {
+  ReadingTags() { ++process.tag_readers; }
+  ~ReadingTags() { --process.tag_readers; }
+};
+
+std::string largest_tags(Ledger& ledger) {
+  ReadingTags reading;
+  std::vector<Account> accounts = ledger.read_accounts();
+  std::stable_sort(accounts.begin(), accounts.end(),
+                   [](const Account& a, const Account& b) { return a.current > b.current; });
+  std::string text;
+  for (std::size_t i = 0; i < std::min<std::size_t>(5, accounts.size()); ++i)
+    if (accounts[i].current)
+      text += (i ? ", " : " Largest tags: ") + accounts[i].tag->name + " " +
+              format_size(accounts[i].current);
+  return text.empty() ? text : text + ".";
+}
+
+Refusal& last_refusal() {
+  static thread_local Refusal last;
+  return last;
+}
+
+Refusal& refuse(Pool& pool, u64 nbytes, u64 device_free, const Block* old, bool hooked) {
+  Ledger& ledger = *pool.ledger;
+  Request r(pool, nbytes);
+  bool known = device_free != UNLIMITED, over_limit;
+  u64 free = known ? device_free : 0, allocated, cached, releasing, limit;
+  const Tag* tag;
+  {
+    Lock lock(pool);
+    ++ledger.failures;
+    emit(lock, Action::Refusal, pool, free, r.charge);
+    Charge replaced = is(old, State::Live) ? old->use.charge : Charge{};
+    over_limit = ledger.over_limit(r.charge, replaced);
+    tag = pool.only_tracks ? nullptr : ledger.over_budget(r.charge, replaced);
+    allocated = ledger.allocated.current;
+    cached = ledger.cached();
+    limit = ledger.limit;
+    releasing = ledger.releasing;
+  }
+  if (process.sink) process.sink->before_refusal();
+  Refusal& refusal = last_refusal() = {ledger.name, "limit", "", "", nbytes, allocated, limit};
+  Gate* gate = process.gate;
+  u64 job_limit = 0;
+  std::string job_details;
+  bool job = gate && gate->explain(job_limit, job_details) && ledger.memory != Memory::Device;
+  std::string why;
+  if (over_limit) {
+    why = "the limit. Free something, or raise it with memory.set_limit";
+  } else if (tag) {
+    why = "the limit of tag '" + tag->name + "', " + format_size(tag->limit);
+    refusal.tag = tag->name;
+    refusal.limit = tag->limit;
+  } else if (job) {
+    why = "the job's limit of " + format_size(refusal.limit = job_limit);
+  } else if (ledger.caps_torch && free >= nbytes + LARGEST_TORCH_PADDING) {
+    why = "the limit, to which torch holds the whole segments that it reserves";
+  } else if (free < nbytes && minus(cached, releasing) + free >= nbytes) {
+    refusal.cause = "fragmentation";
+    why = "fragmentation. Enough is free, but it lies in pieces between live blocks";
+  } else {
+    refusal.cause = "device";
+    why = "the device, which refused the request";
+    if (known) why += " and has " + format_size(free) + " free";
+  }
+  refusal.message = ledger.name + " out of memory. Tried to allocate " + format_size(nbytes) +
+                    " (" + std::to_string(nbytes) + " bytes) with " + format_size(allocated) +
+                    " allocated, " + format_size(cached) + " cached and " +
+                    (limit == UNLIMITED ? "no limit" : "a limit of " + format_size(limit)) +
+                    ". Cause: " + why + "." + largest_tags(ledger);
+  // Our own calls have collected by now. torch and NumPy allocate where no Python can run.
+  if (hooked && allocated) refusal.message += COLLECTION_HINT;
+  if (job && !over_limit && !tag) refusal.message += job_details;
+  if (!tag && r.charge.tags) refusal.tag = r.charge.tags->tags.back()->name;
+  return refusal;
+}
+
+}  // namespace dm

@@ -1,0 +1,24 @@
+// Giving a pool's cache back on request, with what the hooks and the debug option have set aside.
+#pragma once
+
+#include "pool/debug.hpp"
+#include "pool/slabs.hpp"
+#include "pool/thread_cache.hpp"
+
+namespace dm {
+
+struct HookCaches {
+  ThreadCache threads[THREAD_CACHES];
+  Slabs slabs;
+};
+
+void flush_side_caches(Pool& pool);
+
+enum class KeepAddresses : bool { No, Yes };
+
+// Gives back about `want` bytes, and says how many. UNLIMITED gives back all spare addresses too,
+// unless they are to be kept.
+u64 release_cached(Pool& pool, u64 want, bool safe_only = false,
+                   KeepAddresses keep = KeepAddresses::No);
+
+}  // namespace dm

@@ -1,0 +1,7 @@
+#include "record/caller.hpp"
+
+namespace dm {
+
+Interpreter interpreter;
+
+}  // namespace dm

@@ -1,0 +1,12 @@
+// The pools' sink: it passes each event on to the rings and the journal.
+#pragma once
+
+#include "record/census.hpp"
+#include "record/journal.hpp"
+
+namespace dm {
+
+// For what the census has found.
+void emit_finding(Action action, Ledger& ledger, u64 address, u64 nbytes, Stack* label);
+
+}  // namespace dm
