@@ -10,9 +10,9 @@ SIMULATED := tests/gpu/simulate $(CUDA_VENV)/bin/python $(CUDA_VENV)/bin/python
 STRESS := PYTHONPATH=tests $(BIN)/python tests/stress
 NATIVE := $(shell find memory device_contexts -name '*.pyx' -o -name '*.pxd' -o -name '*.[ch]pp')
 
-.PHONY: run run-model test test-cuda test-upstream lint bench bench-calls bench-models \
-	bench-resident bench-pool bench-cuda bench-job bench-loaders bench-mallocs stress stress-short \
-	dist dist-check gpu gpu-rehearsal clean
+.PHONY: run run-model test test-cuda test-versions test-upstream lint docs bench bench-calls \
+	bench-models bench-threads bench-resident bench-pool bench-cuda bench-job bench-loaders \
+	bench-mallocs stress stress-short dist dist-check gpu gpu-rehearsal clean
 
 run: $(VENV)/built
 	$(BIN)/python examples/framework_core.py $(ARGS)
@@ -25,6 +25,18 @@ test: $(VENV)/built $(VENV)/extra-test
 
 test-cuda: $(VENV)/built $(CUDA_VENV)/base
 	$(SIMULATED) -m pytest tests/gpu $(ARGS)
+
+# The oldest Python gets the oldest torch that we claim, and the others the newest.
+VERSIONS ?= 3.11 3.12 3.13 3.14 3.15
+BY_VERSION := $(addprefix tests/,interface/test_pythons.py interface/test_signals.py \
+	interface/test_handles.py interface/test_exports.py services/test_tags.py services/test_sleep.py \
+	hooks/test_refusals.py recording/test_recording.py recording/test_census.py loader \
+	project/test_patches.py)
+test-versions: $(VENV)/extra-dev
+	failed=0; for version in $(VERSIONS); do \
+		if [ $$version = 3.11 ]; then torch='torch==2.10.*'; else torch=torch; fi; \
+		EXTRA=test-core .ci/other-python $$version "$$torch" -q $(BY_VERSION) $(ARGS) || failed=1; \
+	done; exit $$failed
 
 # NumPy's tests of its allocator hooks build an extension, with meson and ninja.
 test-upstream: $(VENV)/built $(VENV)/extra-test $(VENV)/extra-dev
@@ -39,10 +51,13 @@ lint: $(VENV)/built $(VENV)/extra-test $(VENV)/extra-models $(VENV)/extra-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: $(VENV)/built
+	$(BIN)/python docs/reference.py
+
 # One after the other, even under -j. A missed target fails it, once all have run.
 bench:
 	$(MAKE) -j1 --keep-going bench-models bench-resident bench-loaders bench-pool bench-calls \
-		bench-job bench-cuda
+		bench-threads bench-job bench-cuda
 
 bench-calls: $(VENV)/built $(VENV)/extra-bench
 	$(BIN)/python -m pytest bench -q $(ARGS)
@@ -52,6 +67,9 @@ bench-cuda: $(VENV)/built $(CUDA_VENV)/base
 
 bench-models: $(VENV)/built $(VENV)/extra-bench
 	$(BIN)/python bench/allocators.py $(ARGS)
+
+bench-threads: $(VENV)/built $(VENV)/extra-bench
+	$(BIN)/python bench/threads.py $(ARGS)
 
 bench-resident: $(VENV)/built $(VENV)/extra-bench
 	$(BIN)/python bench/resident.py $(ARGS)
@@ -114,7 +132,7 @@ $(CUDA_VENV)/base: constraints.txt
 	$(PYTHON) -m venv $(CUDA_VENV)
 	grep -v '^torch==' constraints.txt > $@.txt
 	$(CUDA_VENV)/bin/python -m pip install --quiet --no-compile --constraint $@.txt $(CUDA_TORCH) \
-		attrs Cython filelock numpy psutil pytest rich setuptools
+		attrs Cython filelock numpy psutil pytest rich scipy setuptools
 	touch $@
 
 $(VENV)/built: $(VENV)/base pyproject.toml setup.py $(NATIVE)

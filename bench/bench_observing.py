@@ -1,6 +1,7 @@
 """What tags, recording and replay cost."""
 
-import importlib.util
+import contextlib
+import itertools
 import os
 import random
 import subprocess
@@ -12,42 +13,49 @@ import pytest
 from timing import timer
 
 import memory
-from memory._native import pool
-from memory.backends import pending
-from memory.backends.reuse import ReusePolicy
 
 ROOT = Path(__file__).parent.parent
 ALLOC = "memory.alloc('cpu', 256)"
 
 
+SERVE = f"""
+import sys, memory
+from timing import timer
+memory.init()
+alloc, control = timer({ALLOC!r}, dict(memory=memory)), timer("bytearray(256)", dict())
+for _ in sys.stdin:
+    print(alloc(), control(), flush=True)
+"""
+
+
 def test_switched_off(compare, tmp_path):
-    """Against a build of the pool from which tags, recording and debugging are compiled out."""
-    build = [sys.executable, "setup.py", "-q", "build_ext", "-f", "-b", tmp_path, "-t", tmp_path]
-    subprocess.run(
-        build,
-        cwd=ROOT,
-        env=os.environ | {"DEVICE_MEMORY_BUILD_FLAGS": "-DDM_UNOBSERVED"},
-        check=True,
-    )
-    spec = importlib.util.spec_from_file_location("bare.pool", next(tmp_path.glob("**/pool.*.so")))
-    bare = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(bare)
-    utils, cpu = memory.MemoryUtils.instance(), memory.Place("cpu")
-    backend, standard = memory.get_backend(cpu), utils.methods
+    """Against a build from which tags, recording and debugging are compiled out.
 
-    def on(module):
-        pages, reuse, routes = module.HostPages("auto"), ReusePolicy(place=cpu), module.Routes()
-        routes.add(
-            "cpu", None, module.Pool(module.Ledger("cpu"), cpu, backend, pages, reuse, caches=True)
-        )
-        router = module.Router(routes, None, module.Routes(), None, pending.poller())
-        table = memory.MemoryMethods(alloc=router.alloc)
-        utils.init(table)
-        run = timer(ALLOC, {"memory": memory})
-        return lambda: (utils.init(table), run())[1]
+    Each build needs a process of its own. Processes differ by chance, so there are several of each,
+    and each time is scaled by that of a bytearray in the same process.
+    """
+    build = [sys.executable, "setup.py", "-q", "build", "-b", tmp_path, "--build-lib", tmp_path]
+    flags = {"DEVICE_MEMORY_BUILD_FLAGS": "-DDM_UNOBSERVED"}
+    subprocess.run(build, cwd=ROOT, env=os.environ | flags, check=True)
+    control = timer("bytearray(256)", {})()
 
-    compare("alloc and drop, observers off", on(pool), "compiled out", on(bare), 1.03, rounds=501)
-    utils.init(standard)
+    def built_in(folder, stack):
+        options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": folder}
+        options["env"] = os.environ | {"PYTHONPATH": str(ROOT / "bench")}
+        started = [subprocess.Popen([sys.executable, "-c", SERVE], **options) for _ in range(9)]
+        turns = itertools.cycle([stack.enter_context(each) for each in started])
+
+        def run():
+            process = next(turns)
+            print(file=process.stdin, flush=True)
+            alloc, its_control = map(float, process.stdout.readline().split())
+            return alloc * control / its_control
+
+        return run
+
+    with contextlib.ExitStack() as stack:
+        usual, bare = built_in(ROOT, stack), built_in(tmp_path, stack)
+        compare("alloc and drop, observers off", usual, "compiled out", bare, 1.03, rounds=501)
 
 
 @pytest.mark.parametrize(

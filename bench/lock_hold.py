@@ -1,6 +1,5 @@
 """Builds and runs lock_hold.cpp, which says what it measures."""
 
-import itertools
 import os
 import shlex
 import subprocess
@@ -12,14 +11,17 @@ from rounds import marked, show_table
 
 SOURCE = Path(__file__).with_suffix(".cpp")
 TARGET_MICROSECONDS = 100
+LAYERS = ("os", "pool", "hooks", "record")
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         program, core = Path(folder, "lock_hold"), SOURCE.parent.parent / "memory"
         compiler = shlex.split(os.environ.get("CXX", "c++"))
-        flags = ["-std=c++17", "-O3", "-pthread", "-DDM_LOCK_PROBE=probe", f"-I{core}", f"-I{core}/_native/src"]
-        layers = [core.glob(f"_native/src/{each}/*.cpp") for each in ("os", "pool", "hooks", "record")]
-        subprocess.run([*compiler, *flags, SOURCE, *itertools.chain(*layers), "-o", program], check=True)
+        flags = ["-std=c++17", "-O3", "-pthread", "-DDM_LOCK_PROBE=probe", f"-I{core}"]
+        layers = core / "_native/src"
+        sources = [path for each in LAYERS for path in (layers / each).glob("*.cpp")]
+        command = [*compiler, *flags, f"-I{layers}", SOURCE, *sources, "-o", program]
+        subprocess.run(command, check=True)
         lines = subprocess.check_output([program], text=True).splitlines()
     rows = [
         (phase, f"{int(holds):,}", marked(own, float(own) < TARGET_MICROSECONDS), raw)

@@ -111,14 +111,14 @@ def tiny(threads):
     return on_threads(loop, threads), [5_000, 150_000 // threads**2]
 
 
-def unlocked(sizes, count):
+def unlocked(sizes, count, threads=2):
     """TorchScript runs its whole loop without the interpreter lock."""
     torch.set_num_threads(1)
     with warnings.catch_warnings(action="ignore"):
         churn = torch.jit.CompilationUnit(CHURN).churn
     source = torch.ones(max(sizes) // 4)
     views = [source[: size // 4] for size in sizes]
-    return on_threads(lambda count: churn(views, count), 2), [count // 20, count]
+    return on_threads(lambda count: churn(views, count), threads), [count // 20, count]
 
 
 CHURN = """

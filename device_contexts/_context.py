@@ -20,11 +20,11 @@ class DeviceContext(ContextBase, memory.Scope["DeviceContext"]):
     Example: `x = device_contexts.get().empty((8, 8), torch.float16)`.
     """
 
-    place: memory.Place
-    stream: memory.Stream
-    allocator: memory.Allocator
-    host_allocator: memory.Allocator
-    pinned_allocator: memory.Allocator
+    place: memory.Place  # its device
+    stream: memory.Stream  # the one that its tensors and Buffers are for
+    allocator: memory.Allocator  # the allocator of `place`
+    host_allocator: memory.Allocator  # the allocator of `cpu`
+    pinned_allocator: memory.Allocator  # the allocator of `pinned`
     _per_thread = True
 
     def __init__(self, parts: memory.ContextParts) -> None:

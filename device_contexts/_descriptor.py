@@ -24,12 +24,12 @@ class DeviceDescriptor:
     Example: `DeviceDescriptor.parse(DeviceDescriptor.of("cuda:0").serialize()).resolve()`.
     """
 
-    kind: str
-    index: int
-    vendor: str
-    name: str
-    architecture: str
-    capability: tuple[int, int] | None = None
+    kind: str  # the kind of the place that it was made from
+    index: int  # the index of that place
+    vendor: str  # a device must have the same
+    name: str  # a device of the same name is preferred
+    architecture: str  # a device must have the same
+    capability: tuple[int, int] | None = None  # the compute capability, on NVIDIA alone
     dla: bool = False  # TensorRT's deep learning accelerator, beside a Jetson's GPU
 
     def __attrs_post_init__(self) -> None:
@@ -38,6 +38,7 @@ class DeviceDescriptor:
 
     @classmethod
     def of(cls, place: PlaceLike | int | None = None) -> DeviceDescriptor:
+        """Describes a device, by default the current one."""
         device = info(place)
         return cls(
             kind=device.place.kind,
@@ -54,12 +55,14 @@ class DeviceDescriptor:
         return cls(**_descriptor_text.read(text))
 
     def serialize(self, format: Literal["json", "tensorrt"] = "json") -> str:
+        """Our JSON, or with "tensorrt" the device string of Torch-TensorRT."""
         return _descriptor_text.write(attrs.asdict(self), format)
 
     def resolve(self) -> memory.Place:
         """The best present device of this vendor and architecture.
 
-        The same name counts most, then being current, then the recorded index.
+        The same name counts most, then being current, then the recorded index. With none,
+        PlaceError lists what was wanted and what was found.
         """
         present = [info(place) for place in places() if self._same_side(place)]
         candidates = [device for device in present if self._fits(device)]

@@ -41,7 +41,7 @@ class DispatchStub(Dispatcher):
     All arguments are passed on. `pinned` and `shared` count as `cpu`.
     """
 
-    name: str
+    name: str  # for error messages
 
     def __init__(self, name: str) -> None:
         self.name = name

@@ -14,7 +14,8 @@ from memory import PlaceLike, current_place
 class DeviceContextPool:
     """Builds each context on first use: `DeviceContextPool(own_stream=True).get("cuda:0")`.
 
-    With `places` it serves those alone, and otherwise any that is present.
+    With `places` it serves those alone, and otherwise any that is present. They use the device's
+    default stream, unless `own_stream` or a priority is given.
     """
 
     def __init__(
@@ -62,7 +63,8 @@ memory.MemoryUtils.instance().watch(_shared.clear, "emplace_device_contexts")
 def get(place: PlaceLike | int | None = None) -> DeviceContext:
     """The shared context of a place, by default the current accelerator, else the CPU.
 
-    An int is an index of the current accelerator's kind: `device_contexts.get(1)`.
+    An int is an index of the current accelerator's kind: `device_contexts.get(1)`. It does not
+    switch the device.
     """
     try:
         context: DeviceContext = _shared[current_place() if place is None else place]

@@ -41,13 +41,12 @@ def _in_use(stats: memory.Stats) -> int:
 
 @attrs.frozen(repr=False)
 class RankStats(Record):
-    """Every rank's figures, by rank. `str()` gives a line for the log.
-
-    `jobs` has the `job_stats()` of the ranks that are in a job. Ranks below one `run` share theirs.
-    """
+    """Every rank's figures, by rank. `str()` gives a line for the log."""
 
     ranks: dict[int, memory.Stats]
+    """Each rank's `stats`."""
     jobs: dict[int, memory.JobStats] = attrs.field(factory=dict)
+    """The `job_stats()` of the ranks that are in a job. Ranks below one `run` share theirs."""
 
     @property
     def fullest(self) -> int:

@@ -12,7 +12,7 @@ Cause = Literal["limit", "fragmentation", "device"]
 
 
 class Error(Exception):
-    """The base of every exception that this library raises."""
+    """The base of every exception that this library raises. All of them can be pickled."""
 
 
 class InvalidValueError(Error, ValueError):
@@ -36,7 +36,7 @@ class FreedError(InvalidValueError):
 
 
 class StateError(Error, RuntimeError):
-    """The call is fine, but not at this moment."""
+    """The call is fine, but not at this moment, such as while a Buffer sleeps."""
 
 
 class NotInitializedError(StateError):
@@ -56,14 +56,15 @@ class CorruptionError(Error, RuntimeError):
 
 
 class OutOfMemoryError(Error, MemoryError, RuntimeError):
-    """No room. Once torch is loaded, what is raised is a `torch.OutOfMemoryError` too.
-
-    `cause` is "limit", "fragmentation" or "device".
-    """
+    """No room. Once torch is loaded, what is raised is a `torch.OutOfMemoryError` too."""
 
     @functools.cached_property
     def cause(self) -> Cause:
-        """Unless it is set. A DataLoader makes its worker's error anew, from the message alone."""
+        """Why: "limit", "fragmentation" or "device".
+
+        It is read from the message unless it is set, since a DataLoader makes its worker's error
+        anew from that alone.
+        """
         _, found, why = str(self).rpartition(". Cause: ")
         if found and why.startswith(("the limit", "the job's limit")):
             return "limit"

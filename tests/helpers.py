@@ -75,16 +75,19 @@ def child(code, **options):
     return result.stdout.strip()
 
 
-def together(*functions):
-    """Calls each on a thread of its own, at once. Gives their results, or their exceptions."""
+def together(*functions, expected=()):
+    """Calls each on a thread of its own, at once. An exception is a result only if `expected`."""
     results, barrier = [None] * len(functions), threading.Barrier(len(functions))
+    errors = []
 
     def run(position):
         barrier.wait()
         try:
             results[position] = functions[position]()
-        except Exception as error:
+        except expected as error:
             results[position] = error
+        except BaseException as error:
+            errors.append(error)
 
     threads = [threading.Thread(target=run, args=(i,), daemon=True) for i in range(len(functions))]
     for thread in threads:
@@ -92,6 +95,8 @@ def together(*functions):
     for thread in threads:
         thread.join(60)
         assert not thread.is_alive()
+    if errors:
+        raise errors[0]
     return results
 
 

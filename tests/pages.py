@@ -8,13 +8,11 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*
 
 
 def examples(languages):
-    """Each program and the output shown for it, by name. The tutorial's steps are one program."""
+    """Each program and the output shown for it, by name."""
     found = {}
     for page in PAGES:
         pattern = rf"^```(?:{languages})\n(.*?)^```\n(?:\n```text\n(.*?)^```)?"
         blocks = re.findall(pattern, page.read_text(), re.M | re.S)
-        if page.stem == "tutorial":
-            blocks = [tuple(map("".join, zip(*blocks, strict=True)))]
         found |= {f"{page.stem.replace('-', '_')}_{n}": block for n, block in enumerate(blocks)}
     return found
 

@@ -1,1 +1,1 @@
-"""The compiled part: handles and dispatch for the interface, and the pool behind it."""
+"""The compiled part: handles and dispatch for the interface, and the C++ in src/."""

@@ -132,7 +132,9 @@ cdef class CurrentPlace:
         self.known = {}
 
     def current_place(self, place=None):
-        cdef PyObject* found = <PyObject*>NULL if place is not None else find_item(self.known, self.choice.backend)
+        cdef PyObject* found = NULL
+        if place is None:
+            found = find_item(self.known, self.choice.backend)
         if found != NULL:
             read_index, places = <tuple>found
             try:

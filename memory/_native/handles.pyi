@@ -15,15 +15,18 @@ class Handle:
     @property
     def ptr(self) -> int: ...
     @property
-    def nbytes(self) -> int: ...
+    def nbytes(self) -> int:
+        """Its size in bytes."""
     @property
-    def place(self) -> Place: ...
+    def place(self) -> Place:
+        """Where the bytes are."""
     def view(self, offset: int = 0, nbytes: int | None = None) -> View: ...
     def tensor(
         self, dtype: torch.dtype | None, shape: _Shape | None = None, offset: int = 0
     ) -> torch.Tensor: ...
     def span(self) -> Span: ...
-    def __dlpack__(self, **options: Any) -> Any: ...
+    def __dlpack__(self, **options: Any) -> Any:
+        """For `from_dlpack` in any library. The capsule holds the block."""
     def __dlpack_device__(self) -> tuple[int, int]: ...
 
 if sys.version_info >= (3, 12):
@@ -36,7 +39,10 @@ else:  # NumPy's types then list the kinds of buffer that it takes, so a View ha
 class View(Handle, _Exporter):
     def __buffer__(self, flags: int, /) -> memoryview: ...
     @property
-    def __cuda_array_interface__(self) -> dict[str, Any]: ...
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        """On CUDA, for CuPy and Numba. It names the block's stream. On the host, a View has the
+        buffer protocol.
+        """
 
 class Allocation(Handle):
     @staticmethod

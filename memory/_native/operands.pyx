@@ -8,18 +8,19 @@ from cpython.memoryview cimport PyMemoryView_FromMemory
 from libc.stdint cimport int64_t, uint64_t as u64
 from libc.string cimport memmove, strchr
 
+from memory._native cimport leases, tensors
 from memory._native.checks cimport as_size, non_null, span_of
 from memory._native.exports cimport TorchAllocation
 from memory._native.extents cimport Extent, note_overwritten
 from memory._native.handles cimport Handle
 from memory._native.leases cimport (
-    Lease, copies_ahead, has_foreign_copies, lease_around, lease_at, note_foreign, note_queued,
-    unfinished_among, wait_for_copies, wait_on_host,
+    Lease, has_foreign_copies, lease_around, lease_at, note_foreign, unfinished_among,
+    wait_for_copies,
 )
 from memory._native.plain_extents cimport PlainExtent
 from memory._native.sleep cimport sleeping_lease
 from memory._native.tensors cimport (
-    C10_CUDA, Device, hold_memory, increment_version, is_neg, is_plain_tensor, is_tensor,
+    C10_CUDA, Device, increment_version, is_neg, is_plain_tensor, is_tensor,
     loaded_shim, simple_bytes, storage_of,
 )
 
@@ -142,17 +143,17 @@ cdef class Operand:
         """The QueuedCopies of other streams that a copy from it, or into it, must follow."""
         if not has_foreign_copies() if self.lease is None else self.lease.queued is None:
             return None
-        return copies_ahead(self.lease, self.address, self.nbytes, writes, stream)
+        return leases.copies_ahead(self.lease, self.address, self.nbytes, writes, stream)
 
     cpdef note_queued(self, stream, event, bint writes):
         if self.lease is not None and self.nbytes:
-            note_queued(self.lease, self.address, self.nbytes, stream, event, writes)
+            leases.note_queued(self.lease, self.address, self.nbytes, stream, event, writes)
         elif self.address and self.nbytes:
             self.queued = note_foreign(self.address, self.nbytes, stream, event, writes)
 
     cdef int wait_on_host(self, bint writes) except -1:
         if self.lease is not None:
-            wait_on_host(self.lease, self.address, self.nbytes, writes)
+            leases.wait_on_host(self.lease, self.address, self.nbytes, writes)
         elif self.on_host and has_foreign_copies():
             wait_for_copies(None, self.address, self.nbytes, writes)
         return 0
@@ -161,7 +162,7 @@ cdef class Operand:
         """False for a host tensor whose memory a resize could still free."""
         if self.lease is not None or not self.on_host or self.tensor is None:
             return True
-        self.memory_hold = self.memory_hold or hold_memory(self.tensor)
+        self.memory_hold = self.memory_hold or tensors.hold_memory(self.tensor)
         return self.memory_hold is not None
 
     cdef int forget_finished_copies(self) except -1:

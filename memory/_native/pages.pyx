@@ -10,7 +10,6 @@ from memory._native.checks cimport exiting
 from memory._native.signals cimport hand_over
 
 
-
 cdef core.Range between(u64 start, u64 end) noexcept nogil:
     cdef core.Range result
     result.start, result.end = start, end

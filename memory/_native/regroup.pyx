@@ -128,7 +128,6 @@ cdef int leave_regrouping() except -1:
 
 
 cdef object export_by_regrouping(Lease lease, dtype, tuple dims, u64 start, u64 end):
-    cdef Extent extent
     regroup_lock.acquire()
     try:
         while True:

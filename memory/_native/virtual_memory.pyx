@@ -55,7 +55,8 @@ cdef class VirtualMemory:
             )
         if code:
             no_room = code == NO_MEMORY or (code == INVALID_VALUE and name == "AddressReserve")
-            raise (MemoryError if no_room else BackendError)(f"cuMem{name} failed with error {code}")
+            kind = MemoryError if no_room else BackendError
+            raise kind(f"cuMem{name} failed with error {code}")
         return 0
 
     cpdef u64 whole_pages(self, u64 nbytes):
@@ -86,8 +87,9 @@ cdef class VirtualMemory:
 
     def unmap_beyond(self, u64 keep):
         while not self.starts.empty() and self.starts.back() >= keep:
-            self.call("Unmap", self.address + self.starts.back(), self.committed - self.starts.back())
-            self.committed = self.starts.back()
+            start = self.starts.back()
+            self.call("Unmap", self.address + start, self.committed - start)
+            self.committed = start
             self.starts.pop_back()
 
     def release(self):

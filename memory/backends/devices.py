@@ -24,8 +24,9 @@ from memory.interface.place import CPU, PINNED, Place, PlaceLike
 from memory.interface.records import DeviceInfo
 from memory.interface.signals import Scope
 from memory.interface.streams import Stream, StreamLike
-from memory.interface.table import forget_cached, utils
+from memory.interface.table import utils
 from memory.interface.threads import ProcessLock, choice
+from memory.interface.watchers import forget_cached
 
 if TYPE_CHECKING:
     from memory._native.devices import CurrentStream

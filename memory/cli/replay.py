@@ -12,8 +12,13 @@ HELP = "run a trace through the pool, without its memory"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--capacity", metavar="SIZE", help="of each device, as in 24GiB")
-    parser.add_argument("--strategy", choices=("pool", "direct"), default="pool")
+    parser.add_argument("--capacity", metavar="SIZE", help="the size of each device, as in 24GiB")
+    parser.add_argument(
+        "--strategy",
+        choices=("pool", "direct"),
+        default="pool",
+        help="how blocks are cached (default: %(default)s)",
+    )
     add_trace_arguments(parser)
 
 

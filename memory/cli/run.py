@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         type=int,
         default=1_000_000,
-        help="the newest events that torch's viewer gets; `report` reads all",
+        help="the newest events that torch's viewer gets (default: %(default)s); `report` gets all",
     )
     add("--no-devices", action="store_true", help="do not count ordinary CUDA or XPU tensors")
     add("--no-loaders", action="store_true", help="leave DataLoader batches to torch's own sharing")

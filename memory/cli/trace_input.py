@@ -25,7 +25,7 @@ def add_trace_arguments(parser: argparse.ArgumentParser) -> None:
         "--max-size",
         metavar="SIZE",
         default=trace_file.MOST_BYTES,
-        help="the largest file to read (default: 1GiB)",
+        help="the largest file to read, unpacked (default: 1GiB)",
     )
     add_json_flag(parser)
 

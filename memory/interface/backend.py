@@ -21,8 +21,8 @@ from memory.interface.place import Place
 from memory.interface.records import DeviceInfo, Usage
 from memory.interface.signals import Scope
 from memory.interface.streams import ImmediateStream, Stream
-from memory.interface.table import forget_cached
 from memory.interface.threads import choice
+from memory.interface.watchers import forget_cached
 
 if TYPE_CHECKING:
     import torch
@@ -39,12 +39,13 @@ class Span:
     `block.span()` holds the block, through `holder`.
     """
 
-    place: Place
-    handle: Any
-    offset: int
-    address: int
-    nbytes: int
+    place: Place  # where the bytes are
+    handle: Any  # the back end's own name for the memory
+    offset: int  # in bytes, from the start of `handle`
+    address: int  # the address of the first byte
+    nbytes: int  # its length
     holder: object = attrs.field(default=None, eq=False, repr=False)
+    """What keeps the block alive, or None."""
 
     def memory(self) -> memoryview:
         """The bytes themselves, where the CPU can reach them."""
@@ -90,11 +91,11 @@ class Backend(abc.ABC):
     Pools, counters, limits and stream safety are built on top, and are not its concern.
     """
 
-    kind: str
+    kind: str  # the lower-case name of its places, as "toy" in "toy:0"
     addressable = False  # whether `address` works
     host_visible = False  # whether the CPU may read and write those addresses
-    can_pin = False
-    alignment = 256
+    can_pin = False  # whether `pin` and `unpin` work
+    alignment = 256  # the alignment of its blocks, in bytes: a power of 2 from 64
     strategies: tuple[str, ...] = ("pool", "direct")  # the first is the default
     lost_in_fork = False  # set it in a forked child that must not call the driver
 

@@ -76,15 +76,17 @@ class Buffer(BufferBase):
 
     @property
     def capacity(self) -> int:
-        """The bytes held. `nbytes` is the part in use."""
+        """The bytes held and counted. It never shrinks. `nbytes` is the part in use."""
         return self._lease().nbytes
 
     @property
     def max_nbytes(self) -> int | None:
+        """The most that it can grow to in place, or None if it has no such reservation."""
         return self._max_nbytes
 
     @property
     def asleep(self) -> bool:
+        """Whether it is between `sleep` and `wake`."""
         return self._lease().asleep
 
     def reserve(self, nbytes: int) -> None:

@@ -80,12 +80,19 @@ def add_reclaimer(callback: Reclaimer, *, tag: str | None = None) -> Callable[[]
 
 
 def release(place: PlaceLike | None = None) -> int:
-    """Give back the cache of one place, or of all in use, and say how many bytes."""
+    """Give back the cache of one place, or of all in use, and say how many bytes.
+
+    On an accelerator, torch's cache goes too. If a stream still uses freed blocks, it waits for
+    that stream: on a host place for at most 0.1 s, and never for a paused `sim` stream.
+    """
     return _utils.release(place)
 
 
 def set_limit(place: PlaceLike, limit: Size | None) -> None:
-    """Cap `allocated`: `memory.set_limit("cpu", "8GiB")`, or "50%". None lifts the cap."""
+    """Cap `allocated`: `memory.set_limit("cpu", "8GiB")`, or "50%". None lifts the cap.
+
+    It holds for this process, and keeps `reserved` near it. The cache does not count against it.
+    """
     _utils.set_limit(place, limit)
 
 
@@ -106,8 +113,10 @@ def copy(
 ) -> Event | None:
     """Copy bytes between handles, contiguous tensors, arrays and bytes-likes, on any places.
 
-    Without `nbytes` it copies the rest of `src`. With no stream it is complete on return. With
-    one it is queued behind the current stream: `memory.copy(a, b, stream=s).synchronize()`.
+    Without `nbytes` it copies the rest of `src`. With no stream it is complete on return. With one
+    it is queued behind the current stream: `memory.copy(a, b, stream=s).synchronize()`.
+
+    A queued copy keeps both ends alive. Bounds are checked. An overlap behaves as in `memmove`.
     """
     return _utils.copy(
         dst, src, nbytes, dst_offset=dst_offset, src_offset=src_offset, stream=stream
@@ -117,7 +126,7 @@ def copy(
 def record_stream(memory: Any, stream: StreamLike) -> None:
     """Keep a handle's or tensor's block from reuse until `stream` is past the moment of its free.
 
-    Use it instead of `Tensor.record_stream`, which ignores storage that torch did not make.
+    It is `Tensor.record_stream` for any handle, tensor or slice, and for any kind of stream.
     """
     _utils.record_stream(memory, stream)
 
@@ -143,7 +152,10 @@ def stat_peak(stat: str, place: PlaceLike) -> int:
 
 
 def reset_peak(place: PlaceLike) -> None:
-    """Set our peaks, those of tags too, to the current values. Open `measure`s keep theirs."""
+    """Set our peaks, those of tags too, to the current values. Open `measure`s keep theirs.
+
+    torch's own peaks are left alone.
+    """
     _utils.reset_peak(place)
 
 
@@ -158,7 +170,11 @@ def stats(place: PlaceLike) -> Stats:
 
 
 def measure(place: PlaceLike, stat: str = "allocated") -> Measurement:
-    """A scope with its own `peak` and `delta`: `with memory.measure("cpu") as m: ...`."""
+    """A scope with its own `peak` and `delta`: `with memory.measure("cpu") as m: ...`.
+
+    The peak is above the value at its start. Scopes nest and overlap freely. Measuring a `torch_*`
+    stat resets torch's own peak.
+    """
     return _utils.measure(place, stat)
 
 
@@ -171,7 +187,7 @@ def headroom(place: PlaceLike) -> int:
     """The bytes that one more request could get: `blocks = memory.headroom("cuda") // size`.
 
     It weighs the limit, the budgets of the open tags, the device and the job, and counts the cache
-    as free.
+    as free. Under the strategy `torch`, part of torch's cache may lie in pieces.
     """
     return _utils.headroom(place)
 
@@ -182,7 +198,10 @@ def last_oom() -> Refusal | None:
 
 
 def job_stats() -> JobStats:
-    """This process and its Python descendants, sampled now. It needs `init(job=True)` or `run`."""
+    """This process and its Python descendants, sampled now. It needs `init(job=True)` or `run`.
+
+    It takes some milliseconds, so call it once a step and not in an inner loop.
+    """
     return _utils.job_stats()
 
 
@@ -255,7 +274,10 @@ def init_devices(places: Iterable[PlaceLike]) -> None:
 
 
 def device_info(place: PlaceLike | int | None = None) -> DeviceInfo:
-    """A device's properties, cached. By default it is the current one."""
+    """A device's properties, cached. By default it is the current one.
+
+    An int is an index of the current accelerator's kind.
+    """
     try:
         return _infos[current_place() if place is None else place]
     except (KeyError, TypeError, NotInitializedError):
@@ -326,12 +348,16 @@ def places() -> list[Place]:
 
 @_hot
 def current_place(place: PlaceLike | int | None = None) -> Place:
-    """The present device that `place` means to this thread, by default its current one."""
+    """The present device that `place` means to this thread, by default its current one.
+
+    That is the thread's choice, else the current accelerator, else the CPU. An int is an index of
+    the current accelerator's kind. With no accelerator, 0 is the CPU.
+    """
     return _utils.current_place(place)
 
 
 def set_current(place: PlaceLike | int) -> None:
-    """Make a device current for this thread: `memory.set_current("cuda:1")`."""
+    """Make a device current for this thread, and not its stream: `memory.set_current("cuda:1")`."""
     _utils.set_current(place)
 
 

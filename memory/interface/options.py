@@ -35,8 +35,11 @@ class SimDevice:
     """
 
     name: str = attrs.field(default="Simulated device", validator=_text)
+    """What `device_info` reports as its name."""
     architecture: str = attrs.field(default="sim", validator=_text)
+    """What `device_info` reports as its architecture."""
     capacity: int = attrs.field(default=1 << 30, converter=_capacity, repr=format_size)
+    """Its memory, as bytes or as text. The default is 1 GiB."""
 
 
 def _sim_devices(value: Any) -> tuple[SimDevice, ...]:
@@ -139,17 +142,33 @@ def read_variable(name: str) -> tuple[str, str]:
 _Strategy: TypeAlias = Literal["pool", "direct", "torch"]
 
 
-class InitOptions(TypedDict, total=False):
-    """What a type checker knows of `Options`. A mapping's keys are places."""
+class InitOptions(TypedDict, total=False):  # what a type checker knows of `Options`
+    """These are the arguments of `memory.init`. Each overrides its environment variable.
+
+    `strategy` and `limit` take one value for all places, or a dict such as `{"cuda": "pool",
+    "cuda:1": "torch"}`, in which the most specific key wins. As a variable that is
+    `DEVICE_MEMORY_LIMIT=cpu=8GiB,cuda=90%`. A bad value is an error.
+    """
 
     strategy: _Strategy | Mapping[Any, _Strategy]
+    """`"pool"` caches in our pool, `"torch"` shares torch's allocator, and `"direct"` caches
+    nothing. The default is `"torch"` on torch's accelerators, and `"pool"` elsewhere.
+    """
     limit: Size | Mapping[Any, Size | None] | None
+    """A cap on `allocated`, as in `set_limit`. By default there is none."""
     idle_seconds: float | None
+    """When idle `cpu` and `shared` memory goes back to the system: 10 by default, None for never.
+    """
     sim_devices: int | Sequence[SimDevice | Sequence[Size] | Mapping[str, Size]]
+    """Simulated accelerators: a count, or a `SimDevice` for each. By default there are none."""
     debug: bool
+    """Guard bytes and fill patterns, which catch stray writes. It is off by default."""
     huge_pages: Literal["auto", "always", "never"]
+    """Where the host pools ask for huge pages: `"auto"`, the default, `"always"` or `"never"`."""
     job: bool
+    """Follow this process and its descendants, for `job_stats`. It is off by default."""
     job_limit: Size | None
+    """A cap on the host memory of that job, which it turns on. By default there is none."""
 
 
 @attrs.frozen(kw_only=True)

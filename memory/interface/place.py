@@ -24,9 +24,9 @@ class Place:
     """
 
     __slots__ = ("index", "is_host", "kind")
-    kind: str
-    index: int | None
-    is_host: bool
+    kind: str  # such as "cpu" or "cuda"
+    index: int | None  # from 0 to 255; always 0 on the host
+    is_host: bool  # whether it is `cpu`, `pinned` or `shared`
 
     def __new__(cls, kind: str, index: int | None = None) -> Place:
         if type(kind) is str and type(index) is int and (kind, index) in _interned:
@@ -93,6 +93,7 @@ if TYPE_CHECKING:
     import torch
 
     PlaceLike: TypeAlias = Place | str | torch.device
+    """To annotate an argument that takes any place."""
 else:  # a real union, which annotations can use at run time, without loading torch
     PlaceLike = Union[Place, str, ForwardRef("device", module="torch")]  # noqa: UP007
 

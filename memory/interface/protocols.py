@@ -46,10 +46,12 @@ class Counter(Protocol):
     """A live figure, cheap enough for hot loops."""
 
     @property
-    def current(self) -> int: ...
+    def current(self) -> int:
+        """The bytes now."""
 
     @property
-    def peak(self) -> int: ...
+    def peak(self) -> int:
+        """The most bytes since the start, or since `reset_peak`."""
 
 
 class WithBlock(Protocol):
@@ -97,23 +99,25 @@ class Trace(WithBlock, Protocol):
 class ContextParts:
     """What `emplace_device_contexts` hands to `make_context`."""
 
-    place: Place
-    backend: Backend
-    stream: Stream
-    allocator: Allocator
-    host_allocator: Allocator
-    pinned_allocator: Allocator
-    # Gives this thread's current stream on the device, where that is quicker than asking `backend`.
+    place: Place  # the device
+    backend: Backend  # its back end
+    stream: Stream  # the stream that the context is to work on
+    allocator: Allocator  # the allocator of `place`
+    host_allocator: Allocator  # the allocator of `cpu`
+    pinned_allocator: Allocator  # the allocator of `pinned`
     current_stream: Callable[[], Stream] | None = None
+    """Gives this thread's current stream on the device, where that is quicker than `backend`."""
 
 
 class ContextCell(Protocol[T_co]):
     """A context that is built on first use."""
 
     @property
-    def built(self) -> bool: ...
+    def built(self) -> bool:
+        """Whether the context has been made."""
 
-    def get(self) -> T_co: ...
+    def get(self) -> T_co:
+        """The context. Threads that ask at once get the same one. A failed build is tried again."""
 
 
 class Reservation(Protocol):

@@ -41,10 +41,11 @@ def _plain(value: object) -> object:
 class Usage(NamedTuple):
     """Bytes on a device, over all processes."""
 
-    free: int
-    total: int
+    free: int  # what can still be had, within any container's limit
+    total: int  # the device's size, or the container's if that is less
 
     def as_dict(self) -> dict[str, Any]:
+        """Plain data, ready for JSON or a logger."""
         return self._asdict()
 
     def __repr__(self) -> str:
@@ -58,48 +59,49 @@ class Usage(NamedTuple):
 class DeviceInfo(Record):
     """What never changes about a device. None means that the device does not say."""
 
-    place: Place
-    vendor: str
-    name: str
-    architecture: str
-    capability: tuple[int, int] | None = None
-    compute_units: int | None = None
-    warp_size: int | None = None
-    total_memory: int | None = None
-    integrated: bool | None = None
-    supports_bf16: bool | None = None
-    toolkit: str | None = None
-    page_locked: bool = False
+    place: Place  # the device
+    vendor: str  # such as "nvidia" or "amd"
+    name: str  # an empty or generic one is replaced by one that has the architecture
+    architecture: str  # such as "sm_90" or "gfx942"
+    capability: tuple[int, int] | None = None  # the compute capability, on NVIDIA alone
+    compute_units: int | None = None  # multiprocessors, or cores
+    warp_size: int | None = None  # the threads that run in step
+    total_memory: int | None = None  # in bytes
+    integrated: bool | None = None  # whether it shares the host's memory
+    supports_bf16: bool | None = None  # whether it computes in bfloat16
+    toolkit: str | None = None  # the version of the vendor's toolkit
+    page_locked: bool = False  # for `pinned`: whether a driver really pins it
 
 
 @attrs.frozen(kw_only=True, repr=False)
 class Stats(Record):
     """All figures of one place. Ours are read at one instant."""
 
-    place: Place
-    allocated: int
-    allocated_peak: int
-    reserved: int
-    reserved_peak: int
-    cached: int
-    limit: int | None
-    allocations: int
-    frees: int
-    failures: int
-    segments: int
-    rss: int | None = None
-    torch_allocated: int | None = None
-    torch_reserved: int | None = None
+    place: Place  # whose figures these are
+    allocated: int  # bytes asked of this library and still held
+    allocated_peak: int  # the most that `allocated` has been
+    reserved: int  # bytes held from the system, the cache included
+    reserved_peak: int  # the most that `reserved` has been
+    cached: int  # the part of `reserved` that is free for reuse
+    limit: int | None  # the cap on `allocated`
+    allocations: int  # how many requests have been served
+    frees: int  # how many blocks have gone back
+    failures: int  # how many requests have been refused
+    segments: int  # how many ranges are held from the system
+    rss: int | None = None  # on `cpu`, the process's resident bytes
+    torch_allocated: int | None = None  # torch's own figure for an accelerator
+    torch_reserved: int | None = None  # torch's own figure for an accelerator, with its cache
 
 
 class TagStats(NamedTuple):
     """The bytes under one tag on one place."""
 
-    current: int
-    peak: int
-    limit: int | None
+    current: int  # the bytes now
+    peak: int  # the most that `current` has been
+    limit: int | None  # the tag's budget
 
     def as_dict(self) -> dict[str, Any]:
+        """Plain data, ready for JSON or a logger."""
         return self._asdict()
 
     def __repr__(self) -> str:
@@ -111,50 +113,59 @@ class TagStats(NamedTuple):
 
 @attrs.frozen(kw_only=True, repr=False)
 class Refusal(Record):
-    """A request that was refused.
+    """A request that was refused."""
 
-    `limit` is the one that refused it, be it a tag's or the job's, and otherwise the place's. `tag`
-    is the one whose budget refused it, and otherwise the innermost that was open.
-    """
-
-    place: Place
-    requested: int
-    allocated: int
-    limit: int | None
-    cause: Cause
-    tag: str | None
+    place: Place  # where it was made
+    requested: int  # the bytes asked for
+    allocated: int  # the bytes that were live there
+    limit: int | None  # the tag's or the job's, if that refused it, and otherwise the place's
+    cause: Cause  # "limit", "fragmentation" or "device"
+    tag: str | None  # the one whose budget refused it, and otherwise the innermost that was open
 
 
 @attrs.frozen(kw_only=True, repr=False)
 class ProcessStats(Record):
-    """One process of a job. `allocated` is exact, and covers the host places.
-
-    `resident` is its PSS, and the sum of `pool`, `shared`, `mapped_files` and `other`. `arrow` is
-    the part of `other` that Arrow's pool has handed out, or None where Arrow is not loaded.
-    """
+    """One process of a job. The figures are bytes."""
 
     pid: int
+    """Its process id."""
     name: str
+    """The script's, `multiprocessing`'s, or `loader worker`."""
     allocated: int
+    """Its own counters for `cpu`, `pinned` and `shared`, and so exact. It includes inherited and
+    received blocks, so do not add these up.
+    """
     resident: int
+    """Its PSS, which is the sum of `pool`, `shared`, `mapped_files` and `other`."""
     pool: int
+    """Our private memory, cache included."""
     shared: int
+    """Shared memory: ours, torch's, and mapped files on a tmpfs."""
     mapped_files: int
+    """Mapped weights, data sets and libraries. A weight that training has overwritten stays here,
+    and counts in the job's `used` too.
+    """
     other: int
+    """Python objects, and what libraries take from `malloc`."""
     arrow: int | None = None
-    largest_files: dict[str, int] = attrs.field(factory=dict, hash=False)  # bytes, by path
+    """The part of `other` that Arrow's pool has handed out, or None where pyarrow is not loaded."""
+    largest_files: dict[str, int] = attrs.field(factory=dict, hash=False)
+    """The five largest of `mapped_files`: their bytes, by path."""
 
 
 @attrs.frozen(kw_only=True, repr=False)
 class JobStats(Record):
-    """A process and its Python descendants.
-
-    `resident` is their summed PSS. `used` is what the kernel cannot reclaim of it, plus the pages
-    of our blocks that are not yet written. `peak` is the most that `used` has been.
-    """
+    """A process and its Python descendants. The figures are bytes."""
 
     processes: tuple[ProcessStats, ...]
+    """Each live process."""
     resident: int
+    """Their summed PSS, in which inherited and shared pages count once."""
     used: int
+    """The part that the kernel cannot reclaim, so without the clean pages of mapped files. Our
+    blocks count in full from their allocation, written or not.
+    """
     peak: int
+    """The most that `used` has been."""
     limit: int | None
+    """The cap on `used`, or None."""

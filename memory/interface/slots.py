@@ -169,7 +169,9 @@ class MemoryMethods:
 
     # Extras: what a repeated `memory.init(**options)` calls, and `memory.shutdown()`.
     configure: Callable[..., None] | None = None
+    """Applies the options of a repeated `init`."""
     close: Callable[[], None] | None = None
+    """Runs in `shutdown`, once the table is empty."""
 
     def __attrs_post_init__(self) -> None:
         for name in SLOTS:

@@ -50,7 +50,7 @@ class Stream(Protocol):
     A back end subclasses it, and keeps one object for each of its streams.
     """
 
-    place: Place
+    place: Place  # its device
     backend: Any  # its Backend
     priority: int = 0  # lower is more urgent
     native: Any = None  # the torch stream, or the driver's own
@@ -71,6 +71,7 @@ class Stream(Protocol):
         raise UnsupportedError(f"only a simulated stream can be paused, not one of {self.place}")
 
     def resume(self) -> None:
+        """Undo `pause()`."""
         raise UnsupportedError(f"only a simulated stream can be resumed, not one of {self.place}")
 
     def launch(self, fn: Callable[..., object], /, *args: Any) -> None:
@@ -143,6 +144,7 @@ if TYPE_CHECKING:
     import torch
 
     StreamLike: TypeAlias = Stream | torch.Stream
+    """To annotate an argument that takes any stream."""
 else:  # as for PlaceLike
     StreamLike = Union[Stream, ForwardRef("Stream", module="torch")]  # noqa: UP007
 

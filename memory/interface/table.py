@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import inspect
 import sys
-import weakref
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Concatenate, NoReturn, ParamSpec, TypeVar, final
 
 import attrs
@@ -17,6 +14,7 @@ from memory.interface.fitting import Slot, fitted
 from memory.interface.signals import Scope, restarted
 from memory.interface.slots import SLOTS, MemoryMethods
 from memory.interface.threads import ProcessLock
+from memory.interface.watchers import add_watcher, tell_watchers
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -32,21 +30,6 @@ def require_interpreter_lock() -> None:
 
 
 table_lock = ProcessLock()
-_watchers: list[tuple[Callable[[], Callable[[], object] | None], tuple[str, ...]]] = []
-
-
-def _tell_watchers(changed: Collection[str]) -> None:
-    for watcher in _watchers.copy():
-        if (callback := watcher[0]()) is None:
-            with contextlib.suppress(ValueError):  # another thread was first
-                _watchers.remove(watcher)
-        elif any(name in changed for name in watcher[1]):
-            callback()
-
-
-def forget_cached() -> None:
-    """For when devices come or go."""
-    _tell_watchers(["device_info"])
 
 
 def _check_names(names: Iterable[str]) -> None:
@@ -150,8 +133,7 @@ class MemoryUtils:
         `device_info` also changes when devices come or go. A method's object is held weakly.
         """
         _check_names(slots)
-        is_method = inspect.ismethod(callback)
-        _watchers.append((weakref.WeakMethod(callback) if is_method else lambda: callback, slots))
+        add_watcher(callback, slots)
 
     def __repr__(self) -> str:
         return f"<MemoryUtils, {'' if self.initialized else 'not '}initialized>"
@@ -167,7 +149,7 @@ class MemoryUtils:
                 elif name in changed:
                     setattr(self, name, fitted(name, slots[name]))
             self._methods = methods
-            _tell_watchers(changed)
+            tell_watchers(changed)
             self._slots = slots
 
 

@@ -77,3 +77,4 @@ CHECKS: Mapping[str, Check] = types.MappingProxyType(
     {name: _alone(check, False) for name, check in _driver_checks.CHECKS.items()}
     | {name: _alone(check, True) for name, check in _library_checks.CHECKS.items()}
 )
+"""Each check's function, by its name, to parametrize a test with. It takes a place."""

@@ -136,7 +136,7 @@ def test_with_room_for_one_block_exactly_one_thread_gets_it(bound):
     memory.init(sim_devices=[{"capacity": "6MiB"}], limit={"cpu": "6MiB"})
     place = "cpu" if bound == "limit" else "sim"
     for _ in range(10):
-        results = together(*[lambda: memory.alloc(place, 4 * MiB)] * 2)
+        results = together(*[lambda: memory.alloc(place, 4 * MiB)] * 2, expected=MemoryError)
         assert sorted(type(each).__name__ for each in results) == ["Allocation", "OutOfMemoryError"]
         for each in results:
             if isinstance(each, memory.Allocation):

@@ -119,6 +119,8 @@ def main():
             with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
                 list(pool.map(run.tests, [name for name in names if name not in ALONE]))
             run.tests(ALONE[1])
+            peers = ("--conda-prefix", str(ROOT / "build/mallocs"))
+            run.step("threads", "bench/threads.py", "--rounds=3", *peers, most=120)
         took = time.monotonic() - run.start
         run.write("\n".join([f"\n## Summary, {took:.0f} s", *run.verdicts]))
     print(f"All of this is in {arguments.results}")

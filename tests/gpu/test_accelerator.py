@@ -94,9 +94,9 @@ def test_the_examples_run(example):
 
 
 @nvidia
-def test_the_examples_on_the_cuda_page_print_what_it_shows():
-    page = (ROOT / "docs/cuda.md").read_text()
+def test_the_cuda_examples_in_the_docs_print_what_is_shown():
+    page = (ROOT / "docs/devices.md").read_text()
     examples = re.findall(r"^```py\n(.*?)^```\n\n```text\n(.*?)^```", page, re.M | re.S)
-    assert len(examples) == page.count("```py")
+    assert len(examples) == page.count("```py\n") > 0
     for code, shown in examples:
         assert child(code) == shown.strip()

@@ -50,7 +50,7 @@ def test_inside_an_except_block_and_through_pickle(route):
     except ROUTES[route][1] as error:
         copy = pickle.loads(pickle.dumps(error))
         assert (type(copy), type(error.__context__)) == (type(error), KeyError)
-    assert route == "resize" or "a limit of 8.00 MiB" in str(copy)
+    assert ("a limit of 8.00 MiB" in str(copy)) == (route != "resize")  # NumPy's stays plain
     assert memory.last_oom().limit == 8 * MiB
 
 
@@ -64,19 +64,22 @@ def test_from_a_pools_worker(route):
 @pytest.mark.parametrize("loaders", [False, True])
 @pytest.mark.parametrize("route", ROUTES)
 def test_from_a_loaders_worker(route, loaders):
-    gc.collect()  # or the worker would collect, and trip over, the failed loader of the last case
     memory.install(loaders=loaders)
-    loader = forking_loader(route, ask)
+    batches = iter(forking_loader(route, ask))
     with pytest.raises(
         ROUTES[route][1], match=None if route == "resize" else "cpu out of memory"
     ) as caught:
-        next(iter(loader))
-    assert not isinstance(caught.value, memory.Error) or caught.value.cause == "limit"
+        next(batches)
+    ours = route not in ("tensor", "storage", "resize")
+    assert getattr(caught.value, "cause", None) == ("limit" if ours else None)
+    assert not list(batches)
 
 
 def test_a_workers_other_errors_stay_as_they_are():
+    batches = iter(forking_loader(0, lambda n: 1 // n))
     with pytest.raises(ZeroDivisionError, match="worker process 0"):
-        next(iter(forking_loader(0, lambda n: 1 // n)))
+        next(batches)
+    assert not list(batches)
 
 
 def test_an_arrays_error_is_numpys_and_ours_on_any_thread():
@@ -85,7 +88,7 @@ def test_an_arrays_error_is_numpys_and_ours_on_any_thread():
         np.empty(2**60, np.uint8)
     members = dict(vars(plain.type))
     memory.install()
-    (error,) = together(lambda: ask("array"))
+    (error,) = together(lambda: ask("array"), expected=MemoryError)
     for each in (error, pickle.loads(pickle.dumps(error))):
         assert isinstance(each, plain.type) and isinstance(each, memory.OutOfMemoryError)
         assert (each.shape, each.cause) == ((16 * MiB,), "limit")

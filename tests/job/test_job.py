@@ -55,6 +55,14 @@ class Child:
 def row(pid):
     return next((each for each in memory.job_stats().processes if each.pid == pid), None)
 
+def fits(mebibytes):
+    try:
+        memory.alloc("cpu", mebibytes * MiB)
+    except MemoryError as error:
+        assert "the job's limit" in str(error), error
+        return False
+    return True
+
 def outside(*fields):
     total = 0
     for each in memory.job_stats().processes:
@@ -297,12 +305,20 @@ def test_growth_that_cannot_be_refused_is_warned_of_once_and_named(program, grow
 
 
 def test_a_stopped_process_holds_nobody_up(program):
+    """A round that waited for it would take 5 seconds, so thirty could not end in time."""
     program("""
         memory.init(job_limit="300MiB")
         child = Child("fork")
+        child("block = memory.alloc('cpu', 200 * MiB)")
         os.kill(child.pid, signal.SIGSTOP)
-        assert len(memory.job_stats().processes) == 2
-        os.kill(child.pid, signal.SIGCONT)
+        os.waitid(os.P_PID, child.pid, os.WSTOPPED)
+        try:
+            signal.alarm(100)
+            for _ in range(30):
+                assert row(child.pid).allocated == 200 * MiB
+            assert (fits(20), fits(150)) == (True, False)
+        finally:
+            os.kill(child.pid, signal.SIGCONT)
     """)
 
 
@@ -322,12 +338,17 @@ def test_the_operators_limit_cannot_be_lifted_from_inside(program):
         for wanted in (None, "1GiB"):
             memory.init(job_limit=wanted)
             assert memory.job_stats().limit == 300 * MiB
+            assert (fits(220), fits(320)) == (True, False)
         memory.init(job_limit="200MiB")
         child = Child("spawn")
         child("memory.init(job_limit='250MiB')")
         assert memory.job_stats().limit == 200 * MiB
-        memory.shutdown(), memory.init()
+        assert "the job's limit" in child("memory.alloc('cpu', 210 * MiB)")
+        child.kill()
+        memory.shutdown()
+        memory.init()
         assert memory.job_stats().limit == 300 * MiB
+        assert (fits(220), fits(320)) == (True, False)
         """,
         *("--job-limit", "300MiB"),
     )

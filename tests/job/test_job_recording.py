@@ -150,7 +150,8 @@ def test_a_full_disk_stops_the_recording_and_not_the_program(tmp_path, size):
         print(python("-m", "memory", "report", "{disk}/t.pickle").stdout)
     """
     text = in_own_mounts(f"mount -t tmpfs -o size={size} none {disk}", code)
-    assert size == "4k" or ("No space left" in text and "Peak" in text)
+    has_events = size == "1m"  # the smaller disk is full before the first of them
+    assert ("No space left" in text, "Peak" in text) == (has_events, has_events)
 
 
 @pytest.mark.parametrize("kib", [0, 64, 1000])

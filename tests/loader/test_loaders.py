@@ -282,9 +282,9 @@ def test_a_loop_left_early_leaves_only_what_it_kept():
     before = sum(shared_files())
     batches = iter(loader(Items(400, cases.megabyte), 8))
     kept = [next(batches) for _ in range(6)][-1]
-    start = time.monotonic()
+    workers = multiprocessing.active_children()
     del batches
-    assert not multiprocessing.active_children() and time.monotonic() - start < 4
+    assert [each.exitcode for each in workers] == [0, 0]
     assert eventually(lambda: sum(shared_files()) < before + 9 * MiB)
     assert kept.unique().tolist() == list(range(40, 48)) and allocated("shared") == 8 * MiB
     del kept

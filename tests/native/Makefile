@@ -10,12 +10,16 @@ TESTS := $(basename $(wildcard *.cpp))
 # Older ThreadSanitizers cannot start where addresses are widely randomised.
 FIXED := $(shell setarch --addr-no-randomize true 2>/dev/null && echo setarch --addr-no-randomize)
 
+# The housekeeper and the pools last as long as the process, so they are no leaks.
+OPTIONS := TSAN_OPTIONS=halt_on_error=1:die_after_fork=0:report_thread_leaks=0 \
+	ASAN_OPTIONS=detect_leaks=0
+
 .PHONY: all
 .SECONDARY:
 all: $(TESTS:%=run-%)
 
 run-%: $(OUT)/%
-	TSAN_OPTIONS=halt_on_error=1:die_after_fork=0 ASAN_OPTIONS=detect_leaks=0 $(FIXED) $<
+	$(OPTIONS) $(FIXED) $<
 	@echo "tests/native/$*.cpp passes under $(SANITIZERS)"
 
 $(OUT)/%: %.cpp $(OBJECTS) $(HEADERS)

@@ -7,7 +7,7 @@ import threading
 import numpy as np
 import pytest
 import torch
-from helpers import GiB, MiB, allocated, filled, pattern, read, reserved, unsanitized
+from helpers import GiB, MiB, allocated, filled, mapping_flags, pattern, read, reserved, unsanitized
 
 import device_contexts
 import memory
@@ -53,7 +53,9 @@ def test_it_grows_in_place_and_only_its_capacity_counts(place):
     assert (first.tolist(), allocated(place)) == ([7, 8, 7], 8 * MiB)
     del first, later, view
     assert allocated(place) == reserved(place) == 0
-    assert place.kind == "cpu" or memory.usage(place).free == 64 * MiB
+    assert memory.usage("sim:0").free == 64 * MiB
+    with pytest.raises(LookupError):  # its addresses have gone back too
+        mapping_flags(ptr)
 
 
 def test_it_keeps_the_tags_that_it_was_made_under(place):

@@ -274,7 +274,9 @@ def test_idle_names_are_forgotten_and_those_that_matter_are_kept(sim):
             memory.tag(f"request {i}", limit=None)
         grown = status("VmRSS") - before
     stats = memory.tag_stats(sim)
-    assert len(stats) < 6000 and (grown < 20 * MiB or "ASAN_OPTIONS" in os.environ)
+    assert len(stats) < 6000
+    if "ASAN_OPTIONS" not in os.environ:  # which keeps freed memory out of use
+        assert grown < 20 * MiB
     assert (stats["live"].current, stats["busy"].peak) == (live.nbytes, 2)
     assert (stats["request 99999"], "request 1" in stats) == ((0, 64, None), False)
     assert not [name for name in stats if name[:7] == "request" and int(name[8:]) % 2 == 0]

@@ -142,7 +142,7 @@ def test_the_trackers_xpu_branch_compiles_against_torchs_headers():
     command = ["c++", "-std=c++20", "-fsyntax-only", "-DDM_XPU", f"-isystem{include}"]
     result = subprocess.run([*command, shim.TRACKER.source], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert "-DDM_XPU" in shim.TRACKER.flags() or torch.backends.cuda.is_built()
+    assert ("-DDM_XPU" in shim.TRACKER.flags()) == (not torch.backends.cuda.is_built())
 
 
 def test_missing_cuda_headers_are_named_with_their_package(tmp_path, monkeypatch):

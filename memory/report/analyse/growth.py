@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from memory.recording.origins import Origin
-from memory.report.analyse import roles
+from memory.report.read import roles
 from memory.report.read.history import History, Indices, Longs, Mask, totals
 
 _SLICES = 8

@@ -13,7 +13,7 @@ from memory._native.record import Action
 from memory.recording import journal_file
 from memory.recording.journal_file import Chunk, JournalFile, Records
 from memory.recording.origins import OriginTable
-from memory.report.analyse import roles
+from memory.report.read import roles
 from memory.report.read.history import History, Indices, Longs, Mapped, Trace
 from memory.report.read.journal_notes import NoteReader, Notes
 from memory.report.read.matching import Events, blocks_at, history_of

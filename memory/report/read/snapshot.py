@@ -11,7 +11,7 @@ from memory._native.record import Action
 from memory.recording import trace_file
 from memory.recording.origins import module_of
 from memory.recording.owners import as_text
-from memory.report.analyse import roles
+from memory.report.read import roles
 from memory.report.read.history import History, Indices, Longs, Mapped, Trace
 from memory.report.read.matching import Events, blocks_at, history_of, summable
 from memory.report.read.snapshot_events import (
