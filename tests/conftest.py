@@ -1,6 +1,8 @@
+import compileall
 import gc
 import multiprocessing
 import os
+from pathlib import Path
 
 import pytest
 
@@ -8,6 +10,12 @@ import memory
 from memory.interface import kinds
 
 pytest_plugins = ["pytester"]
+os.environ.update(
+    OMP_WAIT_POLICY="passive",  # idle threads would spin on the other workers' cores
+    # These two cost more than the few kernels that the tests compile.
+    TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS="0",
+    TORCHINDUCTOR_VEC_ISA_OK="1",
+)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -19,6 +27,10 @@ def _session(tmp_path_factory):
     if "PYTEST_XDIST_WORKER" in os.environ:
         folder = folder.parent  # so that the workers build each shim once
     os.environ["DEVICE_MEMORY_CACHE_DIR"] = built or str(folder / "shims")
+    # In an old cache, torch reuses kernels from a CPU with wider vectors, and computes wrongly.
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
+    # Under PYTHONDONTWRITEBYTECODE each child would compile the package again.
+    compileall.compile_dir(Path(memory.__file__).parent, quiet=2)
     multiprocessing.set_start_method("fork", force=True)  # the default until Python 3.14
     gc.freeze()  # every refused allocation collects, and torch alone has 200,000 objects
 

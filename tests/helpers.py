@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import pytest
+import warm
 
 import memory
 
@@ -52,19 +53,24 @@ def read(handle):
     return bytes(data)
 
 
-def python(*arguments, env=None, timeout=180, through=(), **options):
-    """A child process, which finds the package wherever this one did."""
+def python(*arguments, env=None, timeout=180, through=(), loaded=None, **options):
+    """A child process, which finds the package wherever this one did.
+
+    `loaded` names a module that is slow to import, and may as well be there when it starts.
+    """
     found_in = Path(memory.__file__).parent.parent
     paths = os.pathsep.join([str(found_in), str(ROOT / "tests")])
     if Path.cwd() == ROOT:  # whose own copy would come first, and not be a sanitizer's
         options.setdefault("cwd", found_in)
+    arguments = list(map(str, arguments))
+    is_plain = not through and options.keys() <= {"cwd"}
+    is_plain &= all(name.startswith(warm.READ_LATER) for name in env or {})
+    env = os.environ | {"PYTHONPATH": paths} | (env or {})
+    if is_plain and (loaded or warm.begins_with_torch(arguments)):
+        return warm.run(arguments, loaded or "torch", env, timeout, **options)
+    command = [*through, sys.executable, *arguments]
     return subprocess.run(
-        [*through, sys.executable, *map(str, arguments)],
-        env=os.environ | {"PYTHONPATH": paths} | (env or {}),
-        capture_output=True,
-        text=True,
-        timeout=timeout,
-        **options,
+        command, env=env, capture_output=True, text=True, timeout=timeout, **options
     )
 
 

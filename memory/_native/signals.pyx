@@ -33,9 +33,11 @@ cpdef bint is_interrupt(error) except -1:
         return False
     if isinstance(error, (KeyboardInterrupt, SystemExit)):
         return True
-    handlers = {getattr(getsignal(number), "__code__", None) for number in range(1, NSIG)}
     entry = error.__traceback__
-    while entry is not None and entry.tb_next is not None:
+    if entry is None or entry.tb_next is None:
+        return False
+    handlers = {getattr(getsignal(number), "__code__", None) for number in range(1, NSIG)}
+    while entry.tb_next is not None:
         caller, entry = entry.tb_frame, entry.tb_next
         if entry.tb_frame.f_code in handlers or was_given(entry.tb_frame, caller):
             return True
@@ -145,14 +147,19 @@ cdef class Restarted:
 
 
 @cython.final
-cdef class IgnoringErrors:
-    """`contextlib.suppress(Exception)`, but for what a signal handler raises."""
+cdef class Ignoring:
+    """`contextlib.suppress`, but for what a signal handler raises."""
+
+    cdef tuple kinds
+
+    def __cinit__(self, *kinds):
+        self.kinds = kinds
 
     def __enter__(self):
         pass
 
     def __exit__(self, kind, error, traceback):
-        return isinstance(error, Exception) and not is_interrupt(error)
+        return isinstance(error, self.kinds) and not is_interrupt(error)
 
 
 cdef object this_thread = threading.local()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
 import warnings
 from collections.abc import Callable
@@ -12,6 +11,7 @@ import attrs
 from memory._errors import OutOfMemoryError, UnsupportedError, out_of_memory
 from memory._native.handles import Allocation
 from memory._native.ledger import Ledger, correct_last_cause
+from memory._native.signals import Ignoring
 from memory.allocators.direct_strategy import DirectStrategy
 from memory.allocators.pool_strategy import PoolStrategy
 from memory.allocators.strategy import Strategy
@@ -23,7 +23,6 @@ from memory.backends.host import as_host
 from memory.interface.backend import Backend
 from memory.interface.options import Settings
 from memory.interface.place import Place, PlaceLike
-from memory.interface.signals import ignoring_errors
 from memory.interface.sizes import Size, format_size, parse_size
 from memory.interface.streams import Stream
 
@@ -142,7 +141,7 @@ class Arena:
     def bytes_in_use(self) -> int:
         """Ours, and torch's own where it counts them."""
         ours = self.ledger.counter(False).current
-        with contextlib.suppress(UnsupportedError):
+        with Ignoring(UnsupportedError):
             ours += self._torch_figures()[0]
         return ours
 
@@ -163,12 +162,12 @@ class Arena:
         self, nbytes: int, stream: Stream | None, replaced: Allocation | None = None
     ) -> OutOfMemoryError:
         free = None
-        with ignoring_errors:  # the error matters more than these figures
+        with Ignoring(Exception):  # the error matters more than these figures
             free = self.backend.usage(self.index).free
         cause, message = self.strategy.adopting.get(stream).refuse(nbytes, free, replaced)
         if cause != "limit" and pending.holds_memory_of(self.place, self.backend):
             message += " Freed memory still waits for a stream that is paused or failing."
-        with ignoring_errors:
+        with Ignoring(Exception):
             used, held = self._torch_figures()
             message += f" In all, torch has allocated {used} bytes and reserved {held}."
             if cause == "device" and free is not None and free < nbytes <= free + held - used:

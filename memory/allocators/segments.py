@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import warnings
 import weakref
@@ -10,7 +9,7 @@ from collections import deque
 from typing import Any
 
 from memory._errors import UnsupportedError
-from memory._native.signals import is_interrupt
+from memory._native.signals import Ignoring, is_interrupt
 from memory.backends import pending
 from memory.backends.adoption import made_up_address
 from memory.backends.host import as_host
@@ -58,12 +57,12 @@ class UnfreedSegments:
         if not found or sum(entry[2] for entry in found) < least or self.backend.capturing():
             return
         for entry in found:
-            with contextlib.suppress(ValueError):  # another thread took it
+            with Ignoring(ValueError):  # another thread took it
                 _postponed.remove(entry)
                 entry[0].free_or_warn(*entry[1:])
 
     def try_again(self) -> None:
-        with contextlib.suppress(IndexError):  # another thread took the last
+        with Ignoring(IndexError):  # another thread took the last
             for _ in range(len(self._waiting)):
                 self.free_or_keep(*self._waiting.pop(0))
 

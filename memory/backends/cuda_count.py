@@ -9,6 +9,7 @@ import subprocess
 import sys
 
 from memory import _torch_private
+from memory._native.signals import Ignoring
 
 _ASK_THE_DRIVER = """
 import ctypes
@@ -31,8 +32,7 @@ def _count_in_child(visible: str | None) -> int:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
         return 0
-    try:
+    with Ignoring(OSError, TypeError, ValueError, subprocess.SubprocessError):
         command = [sys.executable, "-I", "-S", "-c", _ASK_THE_DRIVER]
         return int(subprocess.run(command, capture_output=True, check=True, timeout=120).stdout)
-    except (OSError, TypeError, ValueError, subprocess.SubprocessError):
-        return 1  # there is a driver, and its first use will say if it has no device
+    return 1  # there is a driver, and its first use will say if it has no device

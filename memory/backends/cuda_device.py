@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import warnings
 from typing import Any, cast
@@ -12,6 +11,7 @@ import torch
 from memory import _torch_private
 from memory._errors import BackendError
 from memory._native.devices import RawStream
+from memory._native.signals import Ignoring
 from memory.backends import pending
 from memory.backends.all_streams import AllStreams, UnknownStreams
 from memory.backends.cuda_count import count_without_driver
@@ -132,7 +132,7 @@ class CudaBackend(TorchBackend):
             if calls := runtime():
                 calls.clear_error()
             else:
-                with contextlib.suppress(RuntimeError):
+                with Ignoring(RuntimeError):
                     torch.ones(1, device=self.torch_device(index))
         error = MemoryError if code in _NO_ROOM else BackendError
         raise error(f"{call}{args} failed with error {code}")

@@ -14,7 +14,7 @@ import attrs
 
 from memory._errors import BackendError, InvalidTypeError, PlaceError
 from memory._native.dispatch import CurrentPlace
-from memory._native.signals import Undo
+from memory._native.signals import Undo, is_interrupt
 from memory.backends.host import CpuBackend, PinnedBackend, locks_pages
 from memory.backends.sim import SimBackend
 from memory.interface import kinds
@@ -81,6 +81,8 @@ class Devices:
                     if self.backend(kind).device_count():
                         found.append(self.backend(kind))
                 except Exception as error:  # one broken plug-in must not hide the others
+                    if is_interrupt(error):
+                        raise
                     warnings.warn(f"skipping the {kind} back end: {error}", RuntimeWarning, 2)
             if self._seen is not None and self._seen[1] != found:
                 self._infos.pop(PINNED, None)
@@ -242,6 +244,8 @@ def _open(kind: str) -> Backend:
             source = kinds.registered.get(kind) or kinds.entry_points()[kind]()
             backend = source if isinstance(source, Backend) else source()
         except Exception as error:
+            if is_interrupt(error):
+                raise
             raise BackendError(f"the {kind} back end failed to load: {error!r}") from error
         if not isinstance(backend, Backend) or backend.kind != kind:
             raise BackendError(f"expected a Backend of kind {kind!r}, got {backend!r}")

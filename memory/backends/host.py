@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from memory._native.operands import move_bytes
+from memory._native.signals import Ignoring
 from memory._native.system import HostRange, container_limits, trim_malloc
 from memory.interface.backend import AddressRange, Backend, Span
 from memory.interface.options import Settings
@@ -200,9 +201,8 @@ def within_container(host: Usage, root: str = "") -> Usage:
 
 
 def _processor_fields() -> dict[str, str]:
-    try:
+    first = ""
+    with Ignoring(OSError):
         first = Path("/proc/cpuinfo").read_text(errors="replace").partition("\n\n")[0]
-    except OSError:
-        return {}
     rows = (line.partition(":") for line in first.splitlines())
     return {key.strip(): value.strip() for key, _, value in rows}

@@ -4,7 +4,6 @@ Freed blocks, released segments, fences and the ends of queued copies all wait h
 then happen is their destructor's job, so an object held for several streams waits for them all.
 """
 
-import contextlib
 import time
 from collections import deque
 from collections.abc import Callable
@@ -13,10 +12,10 @@ import attrs
 
 from memory._errors import UnsupportedError
 from memory._native.devices import Poller, RawEvent
-from memory._native.signals import is_interrupt
+from memory._native.signals import Ignoring, is_interrupt
 from memory.interface.backend import Backend
 from memory.interface.place import CPU, SHARED, Place
-from memory.interface.signals import ignoring_errors, restarted
+from memory.interface.signals import restarted
 from memory.interface.streams import Event, Stream
 from memory.interface.threads import ProcessLock
 
@@ -122,7 +121,7 @@ def drain(place: Place, deadline: float) -> None:
 
 def _is_worth_waiting_for(stream: Stream, entries: deque[_Entry]) -> bool:
     """Drops the entries that the stream has passed."""
-    with ignoring_errors:  # a failing stream keeps what it holds
+    with Ignoring(Exception):  # a failing stream keeps what it holds
         while entries and stream.can_wait():
             # The stream is asked only for a missing event, since an external one may be gone.
             event = entries[0].event = entries[0].event or stream.record_event()
@@ -158,7 +157,7 @@ def _passed(stream: Stream, entry: _Entry) -> bool:
 
 
 def _advance(stream: Stream, queue: deque[_Entry]) -> None:
-    with contextlib.suppress(IndexError, ValueError):  # it is empty, or another thread is at it
+    with Ignoring(IndexError, ValueError):  # it is empty, or another thread is at it
         while _passed(stream, entry := queue[0]):
             queue.remove(entry)
             entry.held = None

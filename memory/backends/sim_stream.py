@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
 import queue
@@ -16,6 +15,7 @@ from typing import Any
 import attrs
 
 from memory._errors import BackendError, InvalidTypeError
+from memory._native.signals import Ignoring
 from memory.backends import pending
 from memory.interface.backend import Backend
 from memory.interface.place import Place
@@ -96,7 +96,7 @@ class SimStream(Stream):
                     return
                 if woken not in self._waiters:
                     self._waiters.append(woken)
-            with contextlib.suppress(queue.Empty):
+            with Ignoring(queue.Empty):
                 woken.get(timeout=min(left, _POLL_SECONDS))
 
     def launch(self, fn: Callable[..., object], /, *args: Any) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import platform
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +10,7 @@ import attrs
 import torch
 
 from memory import _torch_private
+from memory._native.signals import Ignoring
 from memory.interface.records import Usage
 
 Fields = dict[str, Any]
@@ -83,7 +83,7 @@ def _describe_mps(module: Any, index: int) -> Fields:
     fields["total_memory"] = module.recommended_max_memory()
     fields["supports_bf16"] = torch.backends.mps.is_macos_or_newer(14, 0)
     fields["toolkit"] = platform.mac_ver()[0] or None
-    with contextlib.suppress(AttributeError, RuntimeError):
+    with Ignoring(AttributeError, RuntimeError):
         fields["name"] = torch.backends.mps.get_name()
         fields["compute_units"] = torch.backends.mps.get_core_count()
     return fields
@@ -135,7 +135,7 @@ def private_use_vendor(kind: str) -> Vendor:
 
     def describe(module: Any, index: int) -> Fields:
         fields: Fields = {"vendor": kind, "name": "", "architecture": kind}
-        with contextlib.suppress(AttributeError):
+        with Ignoring(AttributeError):
             card = module.get_device_properties(index)
             fields["name"] = card.name
             fields["total_memory"] = card.total_memory

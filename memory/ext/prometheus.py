@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from memory._errors import StateError, UnsupportedError
+from memory._native.signals import Ignoring
 from memory.allocators.facade import standard_facade
 from memory.interface.functions import job_stats, stats, tag_stats
 from memory.interface.records import JobStats
@@ -72,7 +72,7 @@ class Collector:
         for field, text in _TAG_GAUGES.items():
             rows = [(labels, getattr(tag, field)) for labels, tag in tags]
             yield self._gauge(f"tag_{field}", text, ["place", "tag"], rows)
-        with contextlib.suppress(StateError):  # it is in none
+        with Ignoring(StateError):  # it is in none
             yield from self._job_metrics(job_stats())
 
     def _job_metrics(self, job: JobStats) -> Iterator[Metric]:

@@ -13,6 +13,7 @@ from memory import _torch_private
 from memory._errors import UnsupportedError
 from memory._native import hooks as native
 from memory._native.record import Capture
+from memory._native.signals import is_interrupt
 from memory.allocators.arena import Arena
 from memory.allocators.arenas import Arenas
 from memory.backends.devices import torch_cache
@@ -56,6 +57,8 @@ class DeviceTensors:
             self._start()
         except Exception as error:  # it would fail the program's own first use of the device
             self._stop()
+            if is_interrupt(error):
+                raise
             warnings.warn(f"ordinary device tensors are not counted: {error}", RuntimeWarning, 1)
 
     def _start(self) -> None:

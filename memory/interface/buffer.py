@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -19,6 +18,7 @@ from memory._native.checks import check_size
 from memory._native.handles import Allocation, BufferBase
 from memory._native.leases import can_block_on
 from memory._native.operands import operand
+from memory._native.signals import Ignoring
 from memory.interface import functions
 from memory.interface.sizes import format_size
 from memory.interface.threads import open_tags
@@ -130,7 +130,7 @@ class Buffer(BufferBase):
 
     def __repr__(self) -> str:
         text = super().__repr__()[:-1]
-        with contextlib.suppress(FreedError):
+        with Ignoring(FreedError):
             if self.capacity != self.nbytes:
                 text += f", holding {format_size(self.capacity)}"
             if self._max_nbytes is not None:

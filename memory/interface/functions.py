@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import numbers
 from collections.abc import Callable, Iterable, MutableMapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -16,6 +16,7 @@ from memory._errors import NotInitializedError
 from memory._native.dispatch import Shortcut
 from memory._native.handles import know_interface
 from memory._native.operands import locate
+from memory._native.signals import Ignoring
 from memory._native.tensors import is_torch_tensor
 from memory._torch_private import compile_as, compile_as_constant, compiles_one_graph
 from memory.interface.place import CPU, Place
@@ -287,7 +288,7 @@ def device_info(place: PlaceLike | int | None = None) -> DeviceInfo:
 
 def _look_up_info(place: PlaceLike | int | None, chosen: str = "") -> DeviceInfo:
     resolved: Any = place
-    with suppress(NotInitializedError):  # the slot below has the better message
+    with Ignoring(NotInitializedError):  # the slot below has the better message
         resolved = _utils.current_place(place)
     found = _infos.get(resolved) or _utils.device_info(resolved)
     _infos[resolved] = found

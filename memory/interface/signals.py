@@ -14,12 +14,10 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
-from memory._native.signals import IgnoringErrors, Restarted, Undo, close_scope
+from memory._native.signals import Restarted, Undo, close_scope
 
 F = TypeVar("F", bound=Callable[..., object])
 T = TypeVar("T")
-
-ignoring_errors = IgnoringErrors()
 
 
 def restarted(function: F) -> F:

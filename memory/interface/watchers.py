@@ -1,9 +1,10 @@
 """Those who cache what a slot gave, and must hear when it changes."""
 
-import contextlib
 import inspect
 import weakref
 from collections.abc import Callable, Collection
+
+from memory._native.signals import Ignoring
 
 _watchers: list[tuple[Callable[[], Callable[[], object] | None], tuple[str, ...]]] = []
 
@@ -16,7 +17,7 @@ def add_watcher(callback: Callable[[], object], slots: tuple[str, ...]) -> None:
 def tell_watchers(changed: Collection[str]) -> None:
     for watcher in _watchers.copy():
         if (callback := watcher[0]()) is None:
-            with contextlib.suppress(ValueError):  # another thread was first
+            with Ignoring(ValueError):  # another thread was first
                 _watchers.remove(watcher)
         elif any(name in changed for name in watcher[1]):
             callback()

@@ -1,10 +1,10 @@
 """Lets the job's thread, which runs no Python, read the size of Arrow's memory pool."""
 
-import contextlib
 import ctypes
 import sys
 
 from memory._native.job import read_arrow_through
+from memory._native.signals import Ignoring
 
 _DEFAULT_POOL = "_ZN5arrow19default_memory_poolEv"
 _SAMPLE_VTABLE = "_ZTVN5arrow17LoggingMemoryPoolE"
@@ -15,7 +15,7 @@ _VTABLE_HEADER, _MOST_METHODS = 2, 24
 def count_its_pool() -> None:
     """`bytes_allocated` is virtual, and its slot differs between releases. A class that Arrow
     exports by name shows which it is. With a build that has none, the pool stays in `other`."""
-    with contextlib.suppress(AttributeError, KeyError, OSError, ValueError):
+    with Ignoring(AttributeError, KeyError, OSError, ValueError):
         library = ctypes.CDLL(sys.modules["pyarrow.lib"].__file__)
         sample = (ctypes.c_void_p * _MOST_METHODS).in_dll(library, _SAMPLE_VTABLE)
         method = ctypes.cast(library[_SAMPLE_METHOD], ctypes.c_void_p).value

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 from collections.abc import Collection
 
 from memory import _lifecycle
 from memory._errors import BackendError, Error, NotInitializedError, StateError, UnsupportedError
 from memory._importing import when_imported
+from memory._native.signals import Ignoring
 from memory.interface import functions as api
 from memory.job import inheritance, job_recording, membership
 
@@ -36,7 +36,7 @@ def install_on_import(switches: Collection[str], strict: bool = True) -> None:
             name: name in names and name in switches for name in ("torch", "numpy", "loaders")
         }
         try:
-            with contextlib.suppress(NotInitializedError):  # the program has shut the library down
+            with Ignoring(NotInitializedError):  # the program has shut the library down
                 if any(wanted.values()):
                     api.install(**wanted)
                 if "devices" in names and "devices" in switches:

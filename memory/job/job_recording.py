@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import os
 import tempfile
 from pathlib import Path
 
 from memory._native import record as native
+from memory._native.signals import Ignoring
 from memory.allocators.facade import standard_facade
 from memory.interface.place import CPU
 from memory.job import inheritance
@@ -29,7 +29,7 @@ def _begin(descriptor: int, name: str) -> None:
 def join(name: str) -> None:
     """In a descendant: add this process's events to the job's journal, if it has one."""
     with (
-        contextlib.suppress(OSError, KeyError, TypeError),  # the recording is over
+        Ignoring(OSError, KeyError, TypeError),  # the recording is over
         OpenFile(*inheritance.inherited()["journal"]).reached() as path,
     ):
         _begin(os.open(f"/proc/self/fd/{path}", os.O_RDWR), name)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import sys
@@ -13,6 +12,7 @@ from pathlib import Path
 from memory._errors import BackendError
 from memory._importing import when_imported
 from memory._native import job as native
+from memory._native.signals import Ignoring
 from memory.hooks import installation
 from memory.interface.options import Options
 from memory.interface.sizes import format_size, parse_size
@@ -53,7 +53,7 @@ def let_go(holder: object) -> None:
 def _join_inherited(name: str) -> bool:
     """The variable may have outlived its job, or have been copied to another machine."""
     with (
-        contextlib.suppress(OSError, KeyError, TypeError),
+        Ignoring(OSError, KeyError, TypeError),
         OpenFile(*inheritance.inherited()["job"]).reached() as descriptor,
     ):
         native.join_job(descriptor, name)

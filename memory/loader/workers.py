@@ -6,7 +6,6 @@ All else happens inside a worker, and the program's own queues are left as they 
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import pickle
 import time
@@ -17,6 +16,7 @@ import attrs
 
 from memory import _patches, _torch_private
 from memory._native.job import name_process
+from memory._native.signals import Ignoring
 from memory.allocators.facade import standard_facade
 from memory.interface.options import Options
 from memory.loader.batches import BatchPickler, take_over_collation
@@ -121,6 +121,6 @@ class _BatchQueue:
         except Exception:
             result = _torch_private.worker_failure()
             for reference in pickler.sent:
-                with contextlib.suppress(Exception):
+                with Ignoring(Exception):
                     sharing.receive(*reference)  # which ends the message's hold
         self._queue.put((index, result))

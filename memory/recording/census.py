@@ -20,6 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from memory import _torch_private
 from memory._native import record as native
 from memory._native.ledger import Ledger
+from memory._native.signals import Ignoring
 from memory.recording.tensor_labels import TensorLabels
 
 _SHARE_OF_TIME = 0.005  # for labelling again what seldom changes from step to step
@@ -165,7 +166,7 @@ def _walk(
 def _looking() -> Iterator[None]:
     """A program's oddity costs its labels, and never the program."""
     with (
-        contextlib.suppress(AttributeError, RuntimeError, TypeError),
+        Ignoring(AttributeError, RuntimeError, TypeError),
         _torch_private.without_modes(),
     ):
         yield

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from memory._errors import InvalidValueError
+from memory._native.signals import Ignoring
 
 _DESCRIPTORS = re.compile(r"/proc/(\d+)(/task/\d+)?/fd|/dev/fd")
 _MOST_LINKS = 40
@@ -72,7 +73,7 @@ def _replacing_file(path: Path) -> Iterator[BinaryIO]:
     nameless = _open_nameless(path.parent)
     try:
         with open(part if nameless is None else nameless, "wb") as file:
-            with contextlib.suppress(FileNotFoundError, PermissionError):
+            with Ignoring(FileNotFoundError, PermissionError):
                 os.fchmod(file.fileno(), stat.S_IMODE(path.stat().st_mode))
             yield file
             file.flush()
@@ -83,13 +84,13 @@ def _replacing_file(path: Path) -> Iterator[BinaryIO]:
                 os.link(f"/proc/self/fd/{nameless}", part, src_dir_fd=nameless)
         part.replace(path)
     finally:
-        with contextlib.suppress(OSError):
+        with Ignoring(OSError):
             part.unlink()
 
 
 def _open_nameless(folder: Path) -> int | None:
     """A file that vanishes if the process is killed, where the file system has such files."""
     if hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd"):
-        with contextlib.suppress(OSError):
+        with Ignoring(OSError):
             return os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666)
     return None

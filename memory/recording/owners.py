@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
+
+from memory._native.signals import Ignoring
 
 GROUPINGS = ("tag", "line", "module", "role")
 NO_TAG, NO_LINE, NO_MODULE = "(no tag)", "(no stack)", "(no module)"
@@ -56,7 +57,7 @@ def owner_lines(frames: Sequence[Frame]) -> tuple[str, str]:
 
 def frame_text(frame: Frame) -> str:
     file = frame.file
-    with contextlib.suppress(OSError):
+    with Ignoring(OSError):
         file = file.removeprefix(os.getcwd() + os.sep)
     return as_text(f"{file[-200:]}:{frame.line} in {frame.function}")
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from memory._errors import FormatError
 from memory._native.record import Action
+from memory._native.signals import Ignoring
 from memory.recording.outputs import replacing
 
 KEY = "device_memory"  # where a snapshot holds what torch's format has no room for
@@ -96,7 +97,7 @@ def _begins_a_snapshot(head: bytes) -> bool:
     import pickletools
 
     words = []
-    with contextlib.suppress(ValueError, MemoryError, OverflowError):  # the head ends somewhere
+    with Ignoring(ValueError, MemoryError, OverflowError):  # the head ends somewhere
         for opcode, value, _ in pickletools.genops(head if head[:1] == b"\x80" else b""):
             if "GLOBAL" in opcode.name:
                 return False

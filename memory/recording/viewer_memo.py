@@ -5,7 +5,6 @@ Only opcodes that the unpickler of torch's viewer knows are used.
 
 from __future__ import annotations
 
-import contextlib
 import json
 import pickle
 from array import array
@@ -15,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from memory._native.signals import Ignoring
 from memory.recording.origins import is_our_frame
 from memory.recording.trace_file import WORDS
 
@@ -59,7 +59,7 @@ class Memo:
         for data in (*map(self.text, WORD), pickle.EMPTY_LIST):
             self._put(data)
         for line in notes:
-            with contextlib.suppress(ValueError, TypeError, KeyError, OverflowError):
+            with Ignoring(ValueError, TypeError, KeyError, OverflowError):
                 self._add(json.loads(line.decode(errors="replace")))
             yield b"".join(self._pending)
             self._pending.clear()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any
 
 import attrs
@@ -10,6 +9,7 @@ import attrs
 from memory._errors import InvalidValueError, UnsupportedError
 from memory._native.ledger import job_headroom, last_refusal
 from memory._native.router import Routes
+from memory._native.signals import Ignoring
 from memory.allocators.arena import Arena
 from memory.allocators.arenas import Arenas
 from memory.backends import pending
@@ -78,7 +78,7 @@ class Counters:
         arena = self._up_to_date(place)
         more: dict[str, Any] = {"rss": arena.host.resident_bytes() if arena.host else None}
         for stat in ("torch_allocated", "torch_reserved"):
-            with contextlib.suppress(UnsupportedError):
+            with Ignoring(UnsupportedError):
                 more[stat] = self.counter(stat, arena.place).current
         return Stats(place=arena.place, **arena.ledger.totals(), **more)
 

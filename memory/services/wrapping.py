@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from memory._errors import InvalidTypeError, InvalidValueError, NotInitializedError
 from memory._native.handles import Allocation, Handle
 from memory._native.operands import operand
+from memory._native.signals import Ignoring
 from memory._native.tensors import is_torch_tensor
 from memory._native.wrapping import Wrapper
 from memory.backends import pending
@@ -87,7 +87,7 @@ def _readable(source: Any) -> Any:
     """A DLPack exporter that is nothing else becomes a tensor."""
     if isinstance(source, Handle) or is_torch_tensor(source) or not hasattr(source, "__dlpack__"):
         return source
-    with contextlib.suppress(BufferError, TypeError, ValueError), memoryview(source):
+    with Ignoring(BufferError, TypeError, ValueError), memoryview(source):
         return source
     from torch.utils.dlpack import from_dlpack
 

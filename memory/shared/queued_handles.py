@@ -12,6 +12,7 @@ from typing import Any
 
 from memory._errors import FreedError
 from memory._native.handles import Handle, View
+from memory._native.signals import Ignoring
 
 _kept: dict[int, tuple[Handle, View]] = {}  # by the handle's id
 
@@ -51,8 +52,7 @@ def _is_any_queue_busy() -> bool:
 
 def _is_busy(feeder: Any) -> bool:
     """Nothing public says. An idle one has no items, and waits on a condition for the next."""
-    try:
+    with Ignoring(AttributeError, ValueError):
         items, condition = feeder._args[:2]
         return bool(items) or not condition._waiters
-    except (AttributeError, ValueError):
-        return bool(feeder.is_alive())
+    return bool(feeder.is_alive())

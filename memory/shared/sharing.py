@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import errno
 import functools
@@ -16,6 +15,7 @@ from memory._native.leases import Lease
 from memory._native.ledger import Ledger
 from memory._native.pool import Pool
 from memory._native.shared import SharedPool
+from memory._native.signals import Ignoring
 from memory.allocators.facade import Facade, standard_facade
 from memory.backends.reuse import ReusePolicy
 from memory.interface.place import SHARED
@@ -119,9 +119,9 @@ def _has_ended(pid: str) -> bool:
     """A dying process closes its files first. Waiting lets a DataLoader see and report its end."""
     import psutil
 
-    with contextlib.suppress(psutil.NoSuchProcess):
+    with Ignoring(psutil.NoSuchProcess):
         for _ in range(100):
-            with contextlib.suppress(psutil.AccessDenied):
+            with Ignoring(psutil.AccessDenied):
                 process = psutil.Process(int(pid))
                 if process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1:
                     return True

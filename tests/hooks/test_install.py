@@ -171,7 +171,7 @@ def test_the_profiler_sees_memory(installed):
 
 
 @unsanitized
-def test_compiled_code_is_counted(tmp_path):
+def test_compiled_code_is_counted():
     code = """
         import torch, memory
         memory.init(), memory.install()
@@ -181,9 +181,7 @@ def test_compiled_code_is_counted(tmp_path):
             compiled(x)
         print(scope.peak)
     """
-    # In a shared cache, torch reuses kernels from a CPU with wider vectors, and computes wrongly.
-    env = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
-    result = python("-c", code.replace("\n        ", "\n"), env=env, timeout=600)
+    result = python("-c", code.replace("\n        ", "\n"), loaded="torch._dynamo", timeout=600)
     assert result.stdout.strip() == "4000", result.stderr
 
 

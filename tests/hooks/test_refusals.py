@@ -1,7 +1,6 @@
 """A refusal by any route is its caller's usual error, pickles, and crosses from a worker."""
 
 import concurrent.futures
-import gc
 import multiprocessing
 import pickle
 import sys

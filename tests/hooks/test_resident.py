@@ -20,9 +20,9 @@ def run(code, options="", **env):
     """Gives the value of the last line. `rss()` and `peak()` are in MiB above the start."""
     *lines, last = textwrap.dedent(code).strip().splitlines()
     start = f"""
+        {"import torch" * ("torch" in code)}
         import gc, time, numpy as np, memory
         from helpers import KiB, MiB, allocated, eventually, mapping_flags, reserved, status
-        {"import torch" * ("torch" in code)}
         memory.init({options})
         memory.install(torch={"torch" in code})
         start = status("VmRSS")

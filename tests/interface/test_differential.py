@@ -60,7 +60,7 @@ def test_programs_with_forks_and_loader_epochs(sim, seed):
 
 def test_programs_with_no_shim(tmp_path):
     code = f"""
-        import warnings, memory
+        import warnings, torch, memory
         from interface import test_differential
         warnings.simplefilter("ignore")
         memory.init(sim_devices=1)

@@ -9,6 +9,7 @@ from helpers import ROOT, MiB, allocated, child, python
 
 import device_contexts
 import memory
+from memory.backends import pending
 
 
 @pytest.fixture
@@ -42,6 +43,24 @@ def test_a_handlers_exception_in_a_callback_arrives_after_the_other_callbacks(cp
     finally:
         signal.signal(signal.SIGUSR1, before)
     assert (caught.value, steps, allocated()) == (error, ["second callback"], 0)
+
+
+@pytest.mark.parametrize("error", [ValueError(), IndexError()])
+def test_a_handlers_exception_is_not_taken_for_an_error_that_we_expect(sim, error, monkeypatch):
+    def ring(*_):
+        raise error
+
+    stream = device_contexts.get(sim).new_stream()
+    stream.pause()
+    memory.record_stream(memory.alloc(sim, 1), stream)
+    before = signal.signal(signal.SIGUSR1, ring)
+    try:
+        with monkeypatch.context() as patch, pytest.raises(type(error)):
+            patch.setattr(stream, "can_wait", lambda: signal.raise_signal(signal.SIGUSR1))
+            pending.poll()
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+        stream.resume()
 
 
 def test_a_callback_runs_on_the_main_thread_as_any_code_does(cpu):
@@ -89,7 +108,7 @@ def test_a_handlers_error_is_not_taken_for_a_drivers(sim, ringing, monkeypatch):
 @pytest.mark.parametrize("wait", ["stream.synchronize()", "descriptor.activate(x).__enter__()"])
 def test_a_wait_that_never_ends_can_be_interrupted(wait):
     code = f"""
-        import signal, warnings, device_contexts, memory
+        import signal, warnings, torch, device_contexts, memory
         warnings.simplefilter("ignore")
         memory.init(sim_devices=[("A", "sm_80"), ("B", "sm_90")])
         descriptor, ctx = device_contexts.DeviceDescriptor.of("sim:1"), device_contexts.get()

@@ -4,7 +4,6 @@ import gc
 import multiprocessing
 import os
 import threading
-import time
 from multiprocessing.reduction import ForkingPickler
 
 import loader_cases as cases
@@ -194,7 +193,7 @@ def test_a_workers_error_is_torchs_and_the_loop_can_go_on():
 
 def test_a_workers_death_is_torchs_error():
     child("""
-        import memory, loader_cases as cases, pytest
+        import torch, memory, loader_cases as cases, pytest
         from torch.utils.data import DataLoader
         memory.init()
         memory.install(loaders=True)
@@ -207,7 +206,7 @@ def test_a_workers_death_is_torchs_error():
 @pytest.mark.parametrize("dataset", ["Items(2, torch.tensor)", "Stream()"])
 def test_a_worker_that_dies_with_any_lock_held_does_not_hang_the_loop(dataset):
     child(f"""
-        import itertools, mmap, os, signal, sys, time, memory, torch
+        import itertools, mmap, os, signal, sys, time, torch, memory
         from loader_cases import Items
         memory.init()
         memory.install(loaders=True)
@@ -306,7 +305,7 @@ def test_memory_follows_what_is_in_flight_when_sizes_vary_and_goes_back_when_idl
 
 def test_ten_thousand_kept_batches_need_few_descriptors():
     child("""
-        import resource, memory, torch, loader_cases as cases
+        import resource, torch, memory, loader_cases as cases
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
         memory.init()
         memory.install(loaders=True)

@@ -3,16 +3,18 @@
 import re
 
 import pytest
+import torch
 from helpers import ROOT, child, python
 from pages import PAGES, anchors, examples
 
 EXAMPLES = examples("python")
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""} if torch.backends.cuda.is_built() else {}
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_a_pages_example_runs_and_prints_what_the_page_shows(name, tmp_path):
     code, shown = EXAMPLES[name]
-    assert child(code, cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": ""}) == shown.strip()
+    assert child(code, cwd=tmp_path, env=NO_GPU) == shown.strip()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

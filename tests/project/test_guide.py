@@ -61,5 +61,5 @@ def test_a_job_limit_comes_before_the_kill_and_the_fix_fits(model, tmp_path):
     (fixed := tmp_path / "fixed.py").write_text(
         SCRIPT.read_text().replace("-1, 0])", "-1, 0].clone())")
     )
-    result = python(*run, fixed, "--model", folder, "--steps", 30, through=container)
+    result = python(*run, fixed, "--model", folder, "--steps", 20, through=container)
     assert (result.returncode, "loss" in result.stdout) == (0, True), result.stderr

@@ -45,7 +45,8 @@ ADAM = 2 * WEIGHTS + 4 * len(PARAMETERS)  # and a step count for each
 def run(tmp_path, capsys):
     def run(code, status=0):
         (tmp_path / "job.py").write_text(MODEL + textwrap.dedent(code))
-        result = python("-m", "memory", "run", "--record", "t.pickle", "job.py", cwd=tmp_path)
+        command = "-m", "memory", "run", "--record", "t.pickle", "job.py"
+        result = python(*command, cwd=tmp_path, loaded="torch._dynamo")
         assert result.returncode == status, result.stderr
         assert not [line for line in result.stderr.splitlines() if not line.startswith("memory:")]
         assert main(["report", str(tmp_path / "t.pickle"), "--json"]) == 0
