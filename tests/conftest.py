@@ -32,7 +32,23 @@ def _session(tmp_path_factory):
     # Under PYTHONDONTWRITEBYTECODE each child would compile the package again.
     compileall.compile_dir(Path(memory.__file__).parent, quiet=2)
     multiprocessing.set_start_method("fork", force=True)  # the default until Python 3.14
-    gc.freeze()  # every refused allocation collects, and torch alone has 200,000 objects
+    multiprocessing.set_forkserver_preload(["torch"])
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # importing makes many objects, and little garbage
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _short_collections():
+    """Every refused allocation collects, and torch alone has 200,000 objects."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

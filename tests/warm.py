@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 # Nothing reads these while torch loads, so a fork may have values of its own.
-READ_LATER = ("DEVICE_MEMORY_", "CXX", "PYTEST_CURRENT_TEST")
+READ_LATER = ("DEVICE_MEMORY_", "CXX", "TEST_", "PYTEST_CURRENT_TEST")
 
 
 def begins_with_torch(arguments):
@@ -72,8 +72,10 @@ def _server(loaded, env):
 
 def serve(loaded):
     """Returns only in a fork, with the code that it is to run."""
+    gc.disable()
     importlib.import_module(loaded)
     gc.freeze()
+    gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with socket.socket(fileno=0) as requests:
         while True:

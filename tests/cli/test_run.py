@@ -79,7 +79,7 @@ def test_info_lists_the_places():
     rows = json.loads(python("-m", "memory", "info", "--json", env=env).stdout)
     assert [row["place"] for row in rows[:3]] == ["cpu", "pinned", "sim:0"]
     assert rows[2]["free_memory"] == rows[2]["total_memory"] == 2**30
-    table = python("-m", "memory", "info", env=env).stdout
+    table = python("-m", "memory", "info", env=env, loaded="torch").stdout
     assert re.search(r"sim:0 +Simulated device +sim +1\.00 GiB", table)
 
 

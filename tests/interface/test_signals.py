@@ -51,7 +51,7 @@ def test_a_handlers_exception_is_not_taken_for_an_error_that_we_expect(sim, erro
         raise error
 
     stream = device_contexts.get(sim).new_stream()
-    stream.pause()
+    stream.pause(), stream.launch(int)
     memory.record_stream(memory.alloc(sim, 1), stream)
     before = signal.signal(signal.SIGUSR1, ring)
     try:

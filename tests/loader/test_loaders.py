@@ -395,8 +395,9 @@ def test_a_later_fork_has_its_own_copy_of_an_array_and_shares_a_tensor():
 def test_kept_batches_cost_no_descriptor_where_torchs_cost_none(kind):
     child(
         f"""
-        import resource, numpy, memory, torch
+        import resource, warnings, numpy, torch, memory
         from helpers import eventually, shared_files
+        warnings.simplefilter("ignore")
         resource.setrlimit(resource.RLIMIT_NOFILE, (48, 48))
         memory.init()
         memory.install(loaders=True)
@@ -408,8 +409,7 @@ def test_kept_batches_cost_no_descriptor_where_torchs_cost_none(kind):
         kept = [batch for _ in range(40) for batch in loader]
         assert (numpy.concatenate(kept) == numpy.tile(data, (40, 1))).all()
         assert eventually(lambda: not shared_files())
-    """,
-        env={"PYTHONWARNINGS": "ignore"},
+    """
     )
 
 

@@ -6,7 +6,6 @@ import sys
 
 import pytest
 from helpers import ROOT, MiB, python, unsanitized
-from transformers import GPT2Config, GPT2LMHeadModel
 
 pytestmark = unsanitized
 SCRIPT = ROOT / "examples/fine_tune.py"
@@ -16,6 +15,8 @@ LEAK = 4 * 64 * 30_000 * 4  # a step's probabilities
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     """Its folder, the bytes of its weights, and a size that fits all but the leak."""
+    from transformers import GPT2Config, GPT2LMHeadModel  # which takes seconds
+
     folder = tmp_path_factory.mktemp("model")
     made = GPT2LMHeadModel(GPT2Config(vocab_size=30_000, n_layer=2, n_head=2, n_embd=128))
     made.save_pretrained(folder)

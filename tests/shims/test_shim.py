@@ -133,7 +133,9 @@ def test_with_no_compiler_tensors_come_through_python_and_pass_the_same_tests(tm
         "not (no_python or from_the_shim or inductor)",
     )
     env = {"CXX": "no-such-compiler", "TEST_SHIM_CACHE": ""}
-    result = python("-m", "pytest", *arguments, *files, env=env, cwd=tmp_path)
+    result = python(
+        "-m", "pytest", *arguments, *files, env=env, cwd=tmp_path, loaded="torch._dynamo"
+    )
     assert result.returncode == 0, result.stdout[-3000:]
 
 
