@@ -15,8 +15,8 @@ import memory.testing
 
 
 class OpenCLEvent(memory.Event):
-    def __init__(self, native: cl.Event) -> None:
-        self.native = native
+    def __init__(self, native: cl.Event, place: memory.Place) -> None:
+        self.native, self.place = native, place
 
     def query(self) -> bool:
         status = self.native.command_execution_status
@@ -42,10 +42,10 @@ class OpenCLStream(memory.Stream):
     def record_event(self) -> OpenCLEvent:
         marker = cl.enqueue_marker(self.native)
         self.native.flush()  # or the work might never start
-        return OpenCLEvent(marker)
+        return OpenCLEvent(marker, self.place)
 
     def wait_event(self, event: memory.Event) -> None:
-        if isinstance(event, OpenCLEvent) and event.native.context == self.native.context:
+        if isinstance(event, OpenCLEvent) and event.place == self.place:  # so in one context
             cl.enqueue_barrier(self.native, wait_for=[event.native])
         else:
             event.synchronize()
