@@ -13,7 +13,6 @@ from device_contexts._pool import get
 from memory import PlaceLike, current_place, places
 from memory import device_info as info
 
-_HOST_KINDS = ("cpu", "pinned", "shared")
 _warned: set[tuple[DeviceDescriptor, str]] = set()
 
 
@@ -112,7 +111,10 @@ class DeviceDescriptor:
 
     @property
     def _for_host(self) -> bool:
-        return self.kind in _HOST_KINDS
+        try:
+            return memory.Place(self.kind).is_host
+        except memory.PlaceError:  # a kind that this machine does not know
+            return False
 
     def _same_side(self, place: memory.Place) -> bool:
         """Asking an accelerator for its properties starts its driver, which a host's need not."""

@@ -2,6 +2,7 @@
 
 from typing import Any, Unpack
 
+from memory._errors import StateError
 from memory.interface.options import InitOptions
 from memory.interface.table import table_lock, utils
 
@@ -19,6 +20,11 @@ def init(**options: Unpack[InitOptions]) -> None:
 
             utils.init(standard_methods(options))
         elif options:
+            if utils.methods.configure is None:
+                raise StateError(
+                    f"init() cannot apply {', '.join(options)}: a framework has filled the method "
+                    "table, and left its slot 'configure' empty"
+                )
             utils.configure(**options)
 
 

@@ -11,6 +11,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import weakref
 from pathlib import Path
 
 # Nothing reads these while torch loads, so a fork may have values of its own.
@@ -49,7 +50,7 @@ def run(arguments, loaded, env, timeout, cwd=None):
     with ours, tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
         with theirs:
             files = [theirs.fileno(), out.fileno(), err.fileno()]
-            socket.send_fds(_server(loaded, at_start)[0], [request], files)
+            socket.send_fds(_Server(loaded, at_start).requests, [request], files)
         pid = int(ours.recv(32))
         ours.settimeout(timeout)
         try:
@@ -62,12 +63,19 @@ def run(arguments, loaded, env, timeout, cwd=None):
 
 
 @functools.lru_cache(maxsize=3)
-def _server(loaded, env):
-    """It ends when its socket is closed."""
-    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    command = [sys.executable, "-c", f"exec(__import__('warm').serve({loaded!r}))"]
-    with theirs:
-        return ours, subprocess.Popen(command, stdin=theirs, env=dict(env), cwd="/")
+class _Server:
+    def __init__(self, loaded, env):
+        self.requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        command = [sys.executable, "-c", f"exec(__import__('warm').serve({loaded!r}))"]
+        with theirs:
+            process = subprocess.Popen(command, stdin=theirs, env=dict(env), cwd="/")
+        weakref.finalize(self, _stop, os.getpid(), self.requests, process)
+
+
+def _stop(owner, requests, process):
+    requests.close()
+    if os.getpid() == owner:
+        process.kill(), process.wait()
 
 
 def serve(loaded):

@@ -34,9 +34,10 @@ if TYPE_CHECKING:
 class Span:
     """Bytes as a back end knows them: `nbytes` at `offset` in the memory behind `handle`.
 
-    `handle` came from the back end's `allocate`, or is a flat byte tensor. On the host places
-    use `memory()`. `address` is real only where the back end is `addressable`. A span from
-    `block.span()` holds the block, through `holder`.
+    `handle` came from the back end's `allocate` or `reserve_range`, or is a flat byte tensor. It is
+    None on the host places, where you use `memory()`, and for host memory that a framework's
+    `alloc` gave for a `host_visible` device. `address` is real only where the back end is
+    `addressable`. A span from `block.span()` holds the block, through `holder`.
     """
 
     place: Place  # where the bytes are
@@ -48,13 +49,22 @@ class Span:
     """What keeps the block alive, or None."""
 
     def memory(self) -> memoryview:
-        """The bytes themselves, where the CPU can reach them."""
+        """The bytes themselves, on a host place. The view holds what the span holds."""
         if not self.place.is_host:
             raise UnsupportedError(f"memory() is for host places, got {self.place}")
-        return memory_at(self.address, self.nbytes)
+        view = memory_at(self.address, self.nbytes)
+        if self.holder is None:
+            return view
+        import ctypes
+
+        array = (ctypes.c_char * self.nbytes).from_buffer(view)
+        vars(array)["holder"] = self.holder
+        return memoryview(array).cast("B")
 
     def part(self, start: int, nbytes: int) -> Span:
         """The span of `nbytes` that begins `start` bytes into this one."""
+        if not 0 <= start <= start + nbytes <= self.nbytes:
+            raise InvalidValueError(f"a span of {self.nbytes} bytes has no {nbytes} from {start}")
         offset, address = self.offset + start, self.address + start
         return Span(self.place, self.handle, offset, address, nbytes, self.holder)
 

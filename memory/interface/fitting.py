@@ -11,6 +11,7 @@ from memory._errors import UnsupportedError
 from memory._native.checks import check_size
 from memory._native.handles import Allocation
 from memory.interface.place import Place
+from memory.interface.records import Usage
 from memory.interface.slots import WITH_KEYWORDS
 
 Slot = Callable[..., Any]
@@ -22,7 +23,7 @@ def fitted(name: str, slot: Slot) -> Slot:
         return slot
     if name in WITH_KEYWORDS:
         slot = _without_unknown_keywords(name, slot)
-    return _HOT[name](slot) if name in _HOT else slot
+    return _FITTERS[name](slot) if name in _FITTERS else slot
 
 
 @functools.cache
@@ -67,8 +68,16 @@ def _copy(slot: Slot) -> Slot:
     return copy
 
 
-_HOT: dict[str, Callable[[Slot], Slot]] = {
+def _current_place(slot: Slot) -> Slot:
+    def current_place(place: Any = None) -> Any:
+        return slot(place)
+
+    return current_place
+
+
+_FITTERS: dict[str, Callable[[Slot], Slot]] = {
     "alloc": _alloc,
     "copy": _copy,
-    "current_place": lambda slot: lambda place=None: slot(place),
+    "current_place": _current_place,
+    "usage": lambda slot: lambda place: Usage(*slot(place)),
 }

@@ -46,7 +46,7 @@ def derived_from(given: MemoryMethods) -> Slots:
         slots["stat_peak"] = lambda stat, place: _from_stats(stat, place, "_peak")
     if given.stat_current or "stat_current" in slots:
         slots |= {"counter": _Counter, "headroom": _headroom}
-        if given.reset_peak:
+        if given.reset_peak and (given.stat_peak or "stat_peak" in slots):
             slots["measure"] = lambda place, stat: Measurement(_Counter(stat, place))
         if not given.set_limit:
             slots["get_limit"] = lambda place: None

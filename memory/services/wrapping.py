@@ -16,13 +16,14 @@ from memory.backends import pending
 from memory.backends.adoption import made_up_address
 from memory.backends.devices import default_devices
 from memory.backends.host import as_host
-from memory.backends.ordering import make_for_stream
+from memory.backends.ordering import make_for_stream, order_behind
 from memory.backends.reuse import ReusePolicy
 from memory.backends.torch_tensors import flat_bytes
 from memory.interface import functions
 from memory.interface.backend import Backend
 from memory.interface.place import CPU, PINNED, Place
 from memory.interface.streams import StreamLike
+from memory.services.copying import span_of
 
 
 def wrap(
@@ -41,11 +42,14 @@ def wrap(
     backend = _backend_of(place)
     stream = None if place.is_host else backend.current_stream(place.index or 0)
     wrapper = _wrapper(place, backend, on_free is not None)
+    lead = stream or backend.current_stream(0)
+    for copy in given.copies_ahead(True, lead) or ():  # the new handle will not know of them
+        order_behind(lead, copy.stream, copy.event, blocks=place.is_host)
+    if not given.on_host and given.lease is not None and not given.lease.in_torch_storage:
+        span = span_of(given, place)
+        return wrapper.wrap(given, span.handle, span.address - span.offset, stream, on_free)
     if backend.host_visible or not given.nbytes:
         return wrapper.wrap(given, None, given.address, stream, on_free)
-    if given.lease is not None and not given.lease.in_torch_storage:
-        owner = given.lease.owner
-        return wrapper.wrap(given, owner.handle, owner.address, stream, on_free)
     if backend.addressable:
         return wrapper.wrap(given, flat_bytes(source), given.address, stream, on_free)
     if given.lease is not None:
@@ -58,7 +62,15 @@ def wrap(
 
 def as_block(given: Any, wanted: Place, nbytes: int, stream: StreamLike | None) -> Allocation:
     """What a table's `alloc` has returned, once it has been checked."""
-    block = given if isinstance(given, Allocation) else wrap(given, None)
+    try:
+        block = given if isinstance(given, Allocation) else wrap(given, None)
+    except InvalidTypeError:
+        raise InvalidTypeError(
+            "the slot 'alloc' must give a tensor, a writable buffer, a DLPack exporter or an "
+            f"Allocation, got {type(given).__name__}"
+        ) from None
+    except InvalidValueError as error:
+        raise InvalidValueError(f"the slot 'alloc' gave what cannot be used: {error}") from None
     if block.place is not wanted:
         backend = _backend_of(wanted)
         if wanted.index is None and block.place.kind != wanted.kind:

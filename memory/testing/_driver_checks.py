@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import itertools
 import time
 from collections.abc import Callable
 
@@ -54,6 +55,14 @@ class _Bench:
     def queue_round_trip(self) -> None:
         self.upload_late()
         self.download(self.stream)
+
+    def move_mark(self, *route: Span) -> bool:
+        """Copies the first bytes of each to the next, and those of the last to `result`."""
+        self.result.memory()[:] = bytes(_MARK)
+        for src, dst in itertools.pairwise((*route, self.result)):
+            self.backend.copy(dst.part(0, _MARK), src.part(0, _MARK), self.stream)
+        self.stream.synchronize()
+        return self.has_arrived()
 
     def has_arrived(self) -> bool:
         return self.result.memory() == self.mark.memory()
@@ -157,6 +166,40 @@ def _wait_event_holds_later_work(bench: _Bench) -> None:
     bench.wait_for(other, lambda: all(bench.result.memory()))
     if not bench.has_arrived():
         raise AssertionError("work that came after `wait_event` ran before the event")
+
+
+@_check
+def _usage_is_free_then_total(bench: _Bench) -> None:
+    with contextlib.suppress(memory.UnsupportedError):
+        free, total = bench.backend.usage(bench.index)
+        if not 0 <= free <= total:
+            raise AssertionError(f"`usage` gave {free} bytes free of {total}")
+
+
+@_check
+def _ranges_commit_and_decommit(bench: _Bench) -> None:
+    try:
+        addresses = bench.backend.reserve_range(bench.index, 8 * _SIZE)
+    except memory.UnsupportedError:
+        return
+    steps = [
+        (addresses.commit, _MARK, _SIZE),
+        (addresses.commit, 2 * _SIZE + 1, 3 * _SIZE),
+        (addresses.decommit, _MARK, _SIZE),
+        (addresses.decommit, 0, 0),
+    ]
+    start = bench.last = Span(bench.place, addresses, 0, addresses.address, _MARK)
+    is_marked = False
+    for step, nbytes, most in steps:
+        step(nbytes)
+        call = f"`{step.__name__}({nbytes})`"
+        if not nbytes <= addresses.committed <= most:
+            raise AssertionError(f"{call} left {addresses.committed} bytes committed")
+        # If bytes do not arrive at all, other checks say why.
+        if not is_marked:
+            is_marked = bool(nbytes) and bench.move_mark(bench.mark, start)
+        elif nbytes and not bench.move_mark(start):
+            raise AssertionError(f"{call} changed bytes that it was to keep")
 
 
 @_check

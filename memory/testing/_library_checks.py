@@ -188,4 +188,5 @@ def _buffers_keep_their_contents(place: Place) -> None:
         return  # virtual memory is optional
     memory.copy(view := buffer.view(), data)
     buffer.resize(3 << 20)
-    _expect((buffer.ptr, _read(buffer)[:1000]), (view.ptr, data), "a Buffer grown in place")
+    _expect(_read(buffer)[:1000], data, "bytes after growth in place")
+    _expect(buffer.span().address, view.span().address, "the address after growth in place")

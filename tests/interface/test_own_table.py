@@ -3,6 +3,7 @@
 import gc
 import inspect
 import mmap
+import time
 
 import numpy as np
 import pytest
@@ -126,7 +127,7 @@ def test_a_slots_type_has_the_signature_of_its_plain_function(name):
 )
 def test_a_bad_result_of_alloc_is_named(result, text):
     utils.init(MemoryMethods(alloc=lambda place, nbytes: result))
-    with pytest.raises(memory.Error, match=text):
+    with pytest.raises(memory.Error, match=f"the slot 'alloc'.*{text}"):
         memory.alloc("cpu", 8)
 
 
@@ -208,3 +209,37 @@ def test_mypy_catches_a_wrong_slot(tmp_path):
     result = python("-m", "mypy", file, cwd=ROOT, timeout=900)
     found = {int(line.split(":")[1]) for line in result.stdout.splitlines() if ": error:" in line}
     assert found == {5, 6, 7, 8}, result.stdout
+
+
+@pytest.mark.parametrize("source", [lambda a: a.view(8, 8), lambda a: a.tensor(torch.uint8)[8:16]])
+def test_a_wrapped_part_of_a_block_has_the_blocks_handle(sim, source):
+    block = memory.alloc(sim, 64)
+    assert Allocation.wrap(source(block)).span() == block.view(8, 8).span()
+
+
+@pytest.mark.parametrize("place", ["sim", "pinned"])
+def test_a_wrapped_block_comes_after_the_copies_queued_into_it(sim, place):
+    block, side = memory.alloc(place, 4), device_contexts.get(sim).new_stream()
+    memory.copy(block, b"old!")
+    side.launch(time.sleep, 0.2)
+    memory.copy(block, b"new!", stream=side)
+    assert read(Allocation.wrap(block)) == b"new!"
+
+
+def test_a_spans_memory_holds_the_block_and_its_parts_stay_inside(cpu):
+    span = memory.alloc(cpu, 8).span()
+    for start, nbytes in ((-1, 2), (7, 2), (4, -1)):
+        with pytest.raises(memory.InvalidValueError, match=f"no {nbytes} from {start}"):
+            span.part(start, nbytes)
+    view = span.part(4, 4).memory()
+    del span
+    view[:] = b"held"
+    assert memory.stat_current("allocated", cpu) == 8
+    del view
+    assert memory.stat_current("allocated", cpu) == 0
+
+
+def test_options_for_a_table_that_cannot_take_them_are_named():
+    utils.init(MemoryMethods(alloc=lambda place, nbytes: bytearray(nbytes)))
+    with pytest.raises(memory.StateError, match="cannot apply limit: a framework has filled"):
+        memory.init(limit="1GiB")

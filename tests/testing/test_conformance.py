@@ -4,6 +4,7 @@ import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import attrs
 import pytest
 from helpers import MiB, filled, pattern, read
 from threaded_backend import Event, Stream, Threaded
@@ -44,6 +45,31 @@ def usage(self, index):
     return memory.Usage(2**40 - sum(map(len, self.blocks.values())), 2**40)
 
 
+class Range:
+    address, committed = 1 << 40, 0
+
+    def __init__(self, blocks):
+        self.pages = blocks[self] = bytearray()
+
+    def commit(self, nbytes):
+        self.pages += bytes(max(nbytes - self.committed, 0))
+        self.committed = len(self.pages)
+
+    def decommit(self, keep):
+        del self.pages[keep:]
+        self.committed = len(self.pages)
+
+
+def with_ranges(**methods):
+    kind = type("BrokenRange", (Range,), methods)
+    return broken({"reserve_range": lambda self, index, nbytes: kind(self.blocks)})
+
+
+def wipe(self, nbytes):
+    Range.decommit(self, 0)
+    Range.commit(self, nbytes)
+
+
 def failed_checks(backend):
     memory.register_backend(backend)
     with pytest.raises(AssertionError) as caught:
@@ -68,6 +94,11 @@ BROKEN = {
         broken({"free": nothing, "allocate": limited}),
         {"free_gives_memory_back"},
     ),
+    "usage": (broken({"usage": lambda *_: memory.Usage(9, 8)}), {"usage_is_free_then_total"}),
+    "no commit": (with_ranges(commit=nothing), {"ranges_commit_and_decommit"}),
+    "no decommit": (with_ranges(decommit=nothing), {"ranges_commit_and_decommit"}),
+    "commit wipes": (with_ranges(commit=wipe), {"ranges_commit_and_decommit"}),
+    "decommit wipes": (with_ranges(decommit=wipe), {"ranges_commit_and_decommit"}),
 }
 
 
@@ -103,7 +134,7 @@ def test_a_call_that_hangs_is_a_failure(monkeypatch):
 def test_a_correct_back_end_passes_after_a_failed_run():
     memory.register_backend(backend := Threaded())
     backend.copy = lambda dst, src, stream: Threaded.copy(
-        backend, dst.part(-dst.offset, dst.nbytes), src, stream
+        backend, attrs.evolve(dst, offset=0), src, stream
     )
     with pytest.raises(AssertionError, match="copies_at_offsets") as kept:
         check_backend("threaded")
@@ -149,23 +180,8 @@ def test_a_span_is_behind_queued_copies_and_holds_its_block():
 
 
 def test_an_outside_back_end_can_have_virtual_memory():
-    class Range:
-        address, committed = 1 << 40, 0
-
-        def __init__(self, blocks):
-            self.pages = blocks[self] = bytearray()
-
-        def commit(self, nbytes):
-            self.pages += bytes(max(nbytes - self.committed, 0))
-            self.committed = len(self.pages)
-
-        def decommit(self, keep):
-            del self.pages[keep:]
-            self.committed = len(self.pages)
-
-    memory.register_backend(
-        broken({"reserve_range": lambda self, index, nbytes: Range(self.blocks)})
-    )
+    memory.register_backend(with_ranges())
+    check_backend("threaded")
     buffer = memory.Buffer("threaded", 3, max_nbytes=MiB)
     memory.copy(buffer, b"abc")
     buffer.resize(5000)

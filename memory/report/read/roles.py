@@ -9,11 +9,11 @@ import re
 import numpy as np
 from numpy.typing import NDArray
 
+from memory.interface.kinds import HOST
 from memory.recording.origins import ROLES, Origin, OriginTable, Stack
 from memory.recording.owners import Frame, is_python
 from memory.report.read.history import History, Indices, Longs, Mask
 
-_HOST_PLACES = ("cpu", "pinned", "shared")
 _IN_TORCH = re.compile(r"(?:.*/)?torch/(.*)", re.DOTALL)
 _BACKWARD_CALLS = {
     ("autograd/graph.py", "_engine_run_backward"),
@@ -101,7 +101,7 @@ def assign(histories: list[History], known: Phases) -> None:
     for history in histories:
         _keep_used_origins(history)
         of_origins = np.array([known.of(origin) for origin in history.origins], np.int8)
-        if history.place not in _HOST_PLACES:  # there, backward runs on a thread with no Python
+        if history.place not in HOST:  # there, backward runs on a thread with no Python
             of_origins[of_origins == Phase.NO_FRAMES] = Phase.BACKWARD
         phases.append(of_origins[history.origin_of])
     if all(history.times is not None for history in histories):
@@ -165,7 +165,7 @@ def _infer_from_order(histories: list[History], phases: list[_Codes]) -> None:
     first = 0
     for history, own, part, mask in zip(histories, phases, parts, recorded, strict=True):
         part[loss[first : first + len(part)]] = Phase.FORWARD
-        if history.place not in _HOST_PLACES:
+        if history.place not in HOST:
             part[copies[first : first + len(part)]] = Phase.LOADER
         own[mask] = part
         first += len(part)
