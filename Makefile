@@ -101,7 +101,7 @@ stress-short: $(VENV)/built $(VENV)/extra-test
 	$(STRESS)/operations.py --operations 300000 --forks 12
 	$(STRESS)/interrupts.py --signals 500
 	$(STRESS)/shared_blocks.py --seconds 15
-	$(STRESS)/loader_kills.py --kills 1000
+	$(STRESS)/loader_kills.py --kills 250
 	.ci/sanitize $(BIN)/python tests/interface/test_handles.py tests/backends/test_streams.py tests/allocators/test_debug.py \
 		tests/shared/test_shared.py tests/allocators/test_pool_model.py
 

@@ -1,6 +1,7 @@
 """Child processes that start as forks of one that has imported torch, which saves seconds each."""
 
 import ast
+import atexit
 import functools
 import gc
 import importlib
@@ -84,6 +85,8 @@ def serve(loaded):
     importlib.import_module(loaded)
     gc.freeze()
     gc.enable()
+    if "triton" in sys.modules:  # which complains at exit of objects that were never collected
+        atexit.register(gc.unfreeze)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with socket.socket(fileno=0) as requests:
         while True:

@@ -348,7 +348,7 @@ def test_run_turns_it_on(tmp_path, flags, place):
 
 
 def test_transformers_trainer_reaches_the_same_weights(tmp_path):
-    import transformers
+    transformers = pytest.importorskip("transformers")
 
     ids = torch.randint(0, 50, (32, 16), generator=torch.Generator().manual_seed(0))
     dataset = Items(32, lambda i: {"input_ids": ids[i], "labels": ids[i]})
