@@ -57,7 +57,8 @@ class DeviceContextPool:
 # The shared pool under its own key, and its contexts by the spellings that always mean them.
 _shared: dict[Any, Any] = {}
 _POOL = object()
-memory.MemoryUtils.instance().watch(_shared.clear, "emplace_device_contexts")
+_table = memory.MemoryUtils.instance()
+_table.watch(_shared.clear, "emplace_device_contexts")
 
 
 def get(place: PlaceLike | int | None = None) -> DeviceContext:
@@ -67,7 +68,7 @@ def get(place: PlaceLike | int | None = None) -> DeviceContext:
     switch the device.
     """
     try:
-        context: DeviceContext = _shared[current_place() if place is None else place]
+        context: DeviceContext = _shared[_table.current_place(None) if place is None else place]
         return context
     except (KeyError, TypeError, memory.NotInitializedError):
         pass

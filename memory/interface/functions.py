@@ -280,7 +280,7 @@ def device_info(place: PlaceLike | int | None = None) -> DeviceInfo:
     An int is an index of the current accelerator's kind.
     """
     try:
-        return _infos[current_place() if place is None else place]
+        return _infos[_utils.current_place(None) if place is None else place]
     except (KeyError, TypeError, NotInitializedError):
         pass
     return _look_up_info(place)
