@@ -21,6 +21,7 @@ from memory.interface.backend import Backend
 from memory.interface.place import Place
 from memory.interface.signals import LiveObjects, restarted, start_thread
 from memory.interface.streams import Event, Stream, check_event
+from memory.interface.threads import RLock
 
 _LINGER_SECONDS = 0.05  # how long an idle worker waits for more
 _POLL_SECONDS = 0.02  # in case an interrupt has kept a waiter from being woken
@@ -65,7 +66,7 @@ class SimStream(Stream):
     def _reset(self) -> None:
         # Guards the fields below. Events read the two counts without it, as the collector may
         # ask for one at any moment.
-        self._lock = threading.RLock()
+        self._lock = RLock()
         # An interrupt could leave a Condition locked, so each waiter has a queue to be woken by.
         self._waiters: list[queue.SimpleQueue[None]] = []
         self._jobs: deque[Callable[[], object]] = deque()

@@ -1,22 +1,42 @@
-"""What belongs to a thread or a task, and a lock that is safe across a fork."""
+"""What belongs to a thread or a task, and locks that are safe across a fork and an interrupt."""
 
+import _thread
 import os
+import sys
 import threading
 from contextvars import ContextVar
+from typing import TYPE_CHECKING
 
 # Only the native tag scopes make its values, and allocations read them with no interpreter lock.
 open_tags: ContextVar[object] = ContextVar("memory.tags", default=None)
+
+
+if TYPE_CHECKING or sys.version_info < (3, 14):
+    RLock = _thread.RLock
+else:
+
+    class RLock(_thread.RLock):
+        """A signal handler can run as a compiled `__enter__` returns, and would leave it held."""
+
+        def __enter__(self):
+            taken = []
+            try:
+                taken.extend(map(_thread.RLock.acquire, (self,)))  # no handler runs in between
+            except BaseException:
+                if taken:
+                    self.release()
+                raise
 
 
 class ProcessLock:
     """A re-entrant lock that a forked child cannot inherit held: `with self._lock(): ...`."""
 
     def __init__(self) -> None:
-        self._locks: dict[int, threading.RLock] = {}
+        self._locks: dict[int, RLock] = {}
 
-    def __call__(self) -> "threading.RLock":
+    def __call__(self) -> RLock:
         pid = os.getpid()
-        return self._locks.get(pid) or self._locks.setdefault(pid, threading.RLock())
+        return self._locks.get(pid) or self._locks.setdefault(pid, RLock())
 
 
 class _DeviceChoice(threading.local):

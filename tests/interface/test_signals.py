@@ -74,9 +74,34 @@ def test_ctrl_c_arrives_while_a_callback_has_switched_greenlet(cpu):
     block = memory.alloc(cpu, 1)
     block.on_free(greenlet.getcurrent().switch)
     (freeing := greenlet.greenlet(block.free)).switch()
-    with pytest.raises(KeyboardInterrupt):
-        signal.raise_signal(signal.SIGINT)
-    freeing.switch()
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGINT, before)
+        freeing.switch()
+
+
+def test_an_interrupt_leaves_no_lock_held():
+    child("""
+        import signal
+        from memory.interface.threads import ProcessLock
+        lock = ProcessLock()
+        def use():
+            with lock():
+                pass
+        def spin():
+            signal.setitimer(signal.ITIMER_REAL, 1e-4)
+            while True:
+                use()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for _ in range(2000):
+            try:
+                spin()
+            except KeyboardInterrupt:
+                assert not lock()._is_owned()
+    """)
     assert freeing.dead
 
 
