@@ -81,6 +81,7 @@ def test_ctrl_c_arrives_while_a_callback_has_switched_greenlet(cpu):
     finally:
         signal.signal(signal.SIGINT, before)
         freeing.switch()
+    assert freeing.dead
 
 
 def test_an_interrupt_leaves_no_lock_held():
@@ -102,7 +103,6 @@ def test_an_interrupt_leaves_no_lock_held():
             except KeyboardInterrupt:
                 assert not lock()._is_owned()
     """)
-    assert freeing.dead
 
 
 def test_a_scope_undoes_all_its_steps_whichever_fails_or_is_interrupted(ringing):
