@@ -47,11 +47,12 @@ def run(arguments, loaded, env, timeout, cwd=None):
     """As `subprocess.run` of Python, in which the module `loaded` has been imported."""
     at_start = frozenset(item for item in env.items() if not item[0].startswith(READ_LATER))
     request = json.dumps([arguments, env, os.path.abspath(cwd or ".")]).encode()
+    server = _Server(loaded, at_start)  # held, since another thread's may be the one that is cached
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with ours, tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
         with theirs:
             files = [theirs.fileno(), out.fileno(), err.fileno()]
-            socket.send_fds(_Server(loaded, at_start).requests, [request], files)
+            socket.send_fds(server.requests, [request], files)
         pid = int(ours.recv(32))
         ours.settimeout(timeout)
         try:
