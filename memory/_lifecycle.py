@@ -2,7 +2,7 @@
 
 from typing import Any, Unpack
 
-from memory._errors import StateError
+from memory._errors import NotInitializedError
 from memory.interface.options import InitOptions
 from memory.interface.table import table_lock, utils
 
@@ -21,7 +21,7 @@ def init(**options: Unpack[InitOptions]) -> None:
             utils.init(standard_methods(options))
         elif options:
             if utils.methods.configure is None:
-                raise StateError(
+                raise NotInitializedError(
                     f"init() cannot apply {', '.join(options)}: a framework has filled the method "
                     "table, and left its slot 'configure' empty"
                 )

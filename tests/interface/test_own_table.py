@@ -241,5 +241,7 @@ def test_a_spans_memory_holds_the_block_and_its_parts_stay_inside(cpu):
 
 def test_options_for_a_table_that_cannot_take_them_are_named():
     utils.init(MemoryMethods(alloc=lambda place, nbytes: bytearray(nbytes)))
-    with pytest.raises(memory.StateError, match="cannot apply limit: a framework has filled"):
+    with pytest.raises(
+        memory.NotInitializedError, match="cannot apply limit: a framework has filled"
+    ):
         memory.init(limit="1GiB")
