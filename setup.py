@@ -72,6 +72,8 @@ setup(
             compiler_directives={"language_level": 3, "auto_pickle": False, "binding": False},
         ),
     ],
+    # From a wheel's folder for data, this leads to the one that is installed as site-packages.
+    data_files=[("../platlib", ["_device_memory/device-memory.pth"])],
     cmdclass={"build_ext": BuildModules},
     options={"build_ext": {"parallel": JOBS}},
 )

@@ -1,9 +1,9 @@
-"""The entry points of device-memory: the command, and the pytest plugin.
+"""The entry points of device-memory: the command, the pytest plugin, and Python's start-up.
 
-They stand outside the package `memory`, since a project may have a module of that name, and
-neither may depend on `import memory` finding ours.
+They stand outside the package `memory`, since a project may have a module of that name, and none
+may depend on `import memory` finding ours.
 """
 
-from pathlib import Path
+import os
 
-PACKAGE = Path(__file__).resolve().parent.parent / "memory" / "__init__.py"
+ROOT = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))  # which holds our `memory`

@@ -11,7 +11,7 @@ from typing import Any
 
 import pytest
 
-from _device_memory import PACKAGE
+from _device_memory import ROOT
 
 _MARKERS = {
     "no_memory_leaks": "(allow=0): what the test allocates must be freed when it returns",
@@ -21,7 +21,7 @@ _MARKERS = {
 
 def _checks(user: str) -> Any:
     spec = importlib.util.find_spec("memory")
-    if spec is not None and Path(spec.origin or "").resolve() != PACKAGE:
+    if spec is not None and Path(spec.origin or "").resolve() != Path(ROOT, "memory/__init__.py"):
         pytest.fail(
             f"{user} needs the package `memory` of device-memory, and {spec.origin} has that name",
             pytrace=False,

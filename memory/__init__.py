@@ -4,7 +4,7 @@ The names in `__all__` are public, as is `memory.testing`. Imports point down th
 
     cli/, testing/, ext/   the commands; for users' tests; for other projects
     report/        offline: reading a trace, its findings, the page, replay
-    job/           a process and its descendants, counted and limited together
+    job/           the supervisor of `run`, and a member's side of a job
     recording/     what runs in a program while it is recorded
     loader/        DataLoader batches
     shared/        the place `shared`, and its messages
@@ -59,6 +59,7 @@ from memory.interface.functions import (
     job_stats,
     last_oom,
     measure,
+    past_soft_limit,
     place_of,
     places,
     prometheus_collector,
@@ -172,6 +173,7 @@ __all__ = [
     "job_stats",
     "last_oom",
     "measure",
+    "past_soft_limit",
     "place_of",
     "places",
     "prometheus_collector",

@@ -12,7 +12,7 @@ def init(**options: Unpack[InitOptions]) -> None:
 
     A bare repeat does nothing. Later options apply, unless they would change a place that is
     already in use, which raises StateError. The options are `strategy`, `limit`, `idle_seconds`,
-    `huge_pages`, `sim_devices`, `debug`, `job` and `job_limit`.
+    `huge_pages`, `sim_devices`, `debug`, `job`, `job_limit` and `job_soft_limit`.
     """
     with table_lock():
         if not utils.initialized:

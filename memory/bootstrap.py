@@ -7,13 +7,14 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from memory._native.handles import Allocation
+from memory._native.ledger import past_soft_limit
 from memory._native.router import Router
 from memory.allocators.arenas import Arenas
 from memory.allocators.facade import Facade
 from memory.backends import pending
 from memory.backends.devices import Devices
 from memory.interface.backend import Backend
-from memory.interface.options import Options
+from memory.interface.options import JOB_LEVELS, Options
 from memory.interface.place import CPU, PlaceLike
 from memory.interface.protocols import Trace, WithBlock
 from memory.interface.records import JobStats
@@ -39,7 +40,7 @@ def standard_methods(given: Mapping[str, Any], unasked: bool = False) -> MemoryM
     arenas = Arenas(options, devices)
     facade, counters, budgets = Facade(arenas), Counters(arenas), Budgets()
     features = _Features(facade)
-    features.apply_job_options(sets_limit=options.job_limit is not None)
+    features.apply_job_options([name for name in JOB_LEVELS if getattr(options, name) is not None])
     budgets.take_over_early_limits()
 
     def alloc(
@@ -53,7 +54,7 @@ def standard_methods(given: Mapping[str, Any], unasked: bool = False) -> MemoryM
 
     def configure(**options: Any) -> None:
         arenas.configure(options, even_in_use=unasked)
-        features.apply_job_options(sets_limit="job_limit" in options)
+        features.apply_job_options([name for name in JOB_LEVELS if name in options])
         facade.routes.clear()
         counters.routes.clear()
         # These are process-wide, and another table may have had them meanwhile.
@@ -99,6 +100,7 @@ def standard_methods(given: Mapping[str, Any], unasked: bool = False) -> MemoryM
         snapshot=features.snapshot,
         check=arenas.check,
         job_stats=_job_stats,
+        past_soft_limit=past_soft_limit,
         prometheus_collector=_prometheus_collector,
         configure=configure,
         close=close,
@@ -139,14 +141,14 @@ class _Features:
 
         return snapshot(self._arenas.opened())
 
-    def apply_job_options(self, sets_limit: bool) -> None:
+    def apply_job_options(self, levels: list[str]) -> None:
         options = self._arenas.options
-        if self.job is None and (options.job or sets_limit):
+        if self.job is None and (options.job or levels):
             from memory.job.membership import TableJob
 
             self.job = TableJob(lambda: self._arenas.get(CPU).backend.usage(0).total)
         if self.job is not None:
-            self.job.apply(options, sets_limit)
+            self.job.apply(options, levels)
 
 
 def _prometheus_collector() -> Any:

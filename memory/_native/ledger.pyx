@@ -172,6 +172,11 @@ def job_headroom():
     return room
 
 
+def past_soft_limit():
+    cdef core.Gate* gate = core.process.gate.load()
+    return gate != NULL and gate.is_past_soft_limit()
+
+
 cdef core.Block* block_of(Allocation handle) except? NULL:
     if handle is None:
         return NULL

@@ -7,7 +7,7 @@ from libcpp cimport bool as cbool
 from libcpp.vector cimport vector
 
 from memory._native.cpp cimport record as core, hooks
-from memory._native.checks cimport check_errno, decode, encode, exiting
+from memory._native.checks cimport decode, encode, exiting
 from memory._native.handles cimport handle_at
 from memory._native.ledger cimport Ledger
 from memory._native.pool cimport begin_stack_use
@@ -105,12 +105,9 @@ cdef class Capture:
     def dropped(self):
         return self.c.dropped
 
-    def blocks(self, most=None):
-        """With more than `most` blocks, small neighbours are joined to leave about that many."""
+    def blocks(self):
         cdef const core.BlockCopy* b
         cdef list blocks = []
-        if most is not None:
-            self.c.join_small_blocks(most)
         for i in range(self.c.block_count):
             b = &self.c.block(i)
             blocks.append((
@@ -252,20 +249,3 @@ cdef class Label:
 def note_step(Ledger ledger not None):
     core.census.sees_steps.store(True)
     core.emit_finding(core.Action.Step, ledger.c[0], 0, 0, NULL)
-
-
-def open_journal(int descriptor, str name):
-    """Takes over a descriptor of an empty file or of a journal, and records with stacks."""
-    check_errno(core.journal.open(descriptor, encode(name)))
-    begin_stack_use()
-
-
-def journal_descriptor():
-    """-1 if there is no journal, or the program has closed its file."""
-    return core.journal.descriptor()
-
-
-def end_journal():
-    """For all its processes."""
-    core.journal.end()
-    core.end_stack_use()

@@ -3,40 +3,39 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import os
 import sys
 from collections.abc import Sequence
 
 from memory._errors import Error
-from memory.cli import build_shim, info, replay, report, run
-from memory.cli.program import run_program
 from memory.recording.owners import as_text
 
-_COMMANDS = {"info": info, "run": run, "report": report, "replay": replay, "build-shim": build_shim}
+_COMMANDS = ("info", "run", "report", "replay", "build-shim")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit status: 0, or 1 when a replay does not fit, or 2 for bad input. `run` keeps its own."""
-    arguments = _parser().parse_args(argv)
+    argv = sys.argv[1:] if argv is None else argv
+    names = argv[:1] if argv and argv[0] in _COMMANDS else _COMMANDS  # only it is loaded then
+    arguments = _parser(names).parse_args(argv)
     try:
         status: int = arguments.command.main(arguments)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (Error, OSError) as error:
-        text = str(error) if arguments.command is build_shim else as_text(str(error), 2000)
+        text = str(error) if argv[0] == "build-shim" else as_text(str(error), 2000)
         print(f"memory: {text}", file=sys.stderr)
         return 2
-    if arguments.command is run:  # out here, since the program's errors are its own
-        target, *args = arguments.program
-        return run_program(target, args, arguments.module)
     return status
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(names: Sequence[str] = _COMMANDS) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="device-memory")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, command in _COMMANDS.items():
+    for name in names:
+        command = importlib.import_module(f"memory.cli.{name.replace('-', '_')}")
         help = command.HELP
         sub = commands.add_parser(name, help=help, description=help, allow_abbrev=False)
         sub.set_defaults(command=command)

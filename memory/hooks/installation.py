@@ -6,12 +6,13 @@ import ctypes
 import functools
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, Self
 
 from memory import _patches
 from memory._errors import BackendError, InvalidTypeError, StateError
 from memory._native import hooks as native
+from memory._native.pool import Pool
 from memory._native.signals import enter_open_scope
 from memory.allocators.facade import Facade
 from memory.hooks.device_tensors import DeviceTensors
@@ -66,10 +67,8 @@ class Hooks:
         with self._lock():
             if devices:
                 self._device_tensors.prepare()
-            if torch:
-                _register_with_torch()
-            if numpy:
-                _register_with_numpy()
+            for package in filter(wanted.get, ("torch", "numpy")):
+                register(package)
             if loaders:
                 self._switch_loaders = self._load_loaders()
             arena.claimed |= on_cpu
@@ -98,18 +97,31 @@ class Hooks:
         if pool is None and ("torch" in on or "numpy" in on):  # under `run`, after a later init()
             text = "tensors and arrays are no longer counted, since cpu has the strategy 'direct'"
             warnings.warn(text, RuntimeWarning, 1)
-        huge_pages = os.environ.get("THP_MEM_ALLOC_ENABLE") == "1"
-        native.hook_torch(pool if "torch" in on else None, huge_pages)
-        native.hook_numpy(pool if "numpy" in on else None)
-        if "torch" in on:
-            _patches.NEW_STORAGE.apply(_new_storage)
-        else:
-            _patches.NEW_STORAGE.remove()
+        route(pool, on)
         self._device_tensors.switch("devices" in on)
         if self._switch_loaders is not None:
             self._switch_loaders("loaders" in on)
         for observer in observers:
             observer(on)
+
+
+def register(package: str) -> None:
+    """Puts our hook into "torch" or "numpy". It does nothing until `route` gives it a pool."""
+    if package == "torch":
+        _register_with_torch()
+    else:
+        _register_with_numpy()
+
+
+def route(pool: Pool | None, packages: Collection[str]) -> None:
+    """The requests of these packages go to the pool, and those of the other do not."""
+    huge_pages = os.environ.get("THP_MEM_ALLOC_ENABLE") == "1"
+    native.hook_torch(pool if "torch" in packages else None, huge_pages)
+    native.hook_numpy(pool if "numpy" in packages else None)
+    if "torch" in packages:
+        _patches.NEW_STORAGE.apply(_new_storage)
+    else:
+        _patches.NEW_STORAGE.remove()
 
 
 @functools.cache

@@ -199,11 +199,19 @@ def last_oom() -> Refusal | None:
 
 
 def job_stats() -> JobStats:
-    """This process and its Python descendants, sampled now. It needs `init(job=True)` or `run`.
+    """Every process of the job, sampled now. It needs `init(job=True)` or `run`.
 
     It takes some milliseconds, so call it once a step and not in an inner loop.
     """
     return _utils.job_stats()
+
+
+def past_soft_limit() -> bool:
+    """Whether the job has passed its soft limit: `if memory.past_soft_limit(): save_and_stop()`.
+
+    It is as cheap as reading a counter, and stays true. With no soft limit it is false.
+    """
+    return _utils.past_soft_limit()
 
 
 def prometheus_collector() -> Any:

@@ -14,6 +14,7 @@ from memory.interface.place import Place
 from memory.interface.sizes import Size, format_size, parse_size
 
 STRATEGIES = ("pool", "direct", "torch")
+JOB_LEVELS = ("job_limit", "job_soft_limit")
 _MOST_SIM_DEVICES = 256
 T = TypeVar("T")
 
@@ -106,6 +107,10 @@ def _job_limit(value: Any) -> Size | None:
     return _limit(value, "job_limit")
 
 
+def _job_soft_limit(value: Any) -> Size | None:
+    return _limit(value, "job_soft_limit")
+
+
 def _seconds(value: Any) -> float | None:
     if _is_none(value):
         return None
@@ -169,6 +174,8 @@ class InitOptions(TypedDict, total=False):  # what a type checker knows of `Opti
     """Follow this process and its descendants, for `job_stats`. It is off by default."""
     job_limit: Size | None
     """A cap on the host memory of that job, which it turns on. By default there is none."""
+    job_soft_limit: Size | None
+    """A lower level, which refuses nothing, for `past_soft_limit`. It turns the job on too."""
 
 
 @attrs.frozen(kw_only=True)
@@ -183,6 +190,7 @@ class Options:
     huge_pages: str = attrs.field(default="auto", converter=_huge_pages)
     job: bool = attrs.field(default=False, converter=_job)
     job_limit: Size | None = attrs.field(default=None, converter=_job_limit)
+    job_soft_limit: Size | None = attrs.field(default=None, converter=_job_soft_limit)
 
     @classmethod
     def from_environment(cls, given: Mapping[str, Any]) -> Options:

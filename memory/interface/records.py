@@ -151,11 +151,15 @@ class ProcessStats(Record):
     """The part of `other` that Arrow's pool has handed out, or None where pyarrow is not loaded."""
     largest_files: dict[str, int] = attrs.field(factory=dict, hash=False)
     """The five largest of `mapped_files`: their bytes, by path."""
+    overwritten_files: dict[str, int] = attrs.field(factory=dict, hash=False)
+    """The bytes of privately mapped files that it has written to, and so copied, by path."""
+    joined: bool = True
+    """Whether it has the library. Any other process is counted, and cannot be refused."""
 
 
 @attrs.frozen(kw_only=True, repr=False)
 class JobStats(Record):
-    """A process and its Python descendants. The figures are bytes."""
+    """A process and all its descendants. The figures are bytes."""
 
     processes: tuple[ProcessStats, ...]
     """Each live process."""
@@ -163,9 +167,15 @@ class JobStats(Record):
     """Their summed PSS, in which inherited and shared pages count once."""
     used: int
     """The part that the kernel cannot reclaim, so without the clean pages of mapped files. Our
-    blocks count in full from their allocation, written or not.
+    blocks count in full from their allocation, written or not. It includes `container`.
     """
     peak: int
     """The most that `used` has been."""
     limit: int | None
     """The cap on `used`, or None."""
+    soft_limit: int | None = None
+    """The level of `used` for `past_soft_limit`, or None."""
+    container: dict[str, int] = attrs.field(factory=dict, hash=False)
+    """What else counts against the container: `other_processes`, `tmpfs`, `locked_files`, `kernel`
+    and `supervisor`. It is empty outside a container, and where the job has only a share of one.
+    """

@@ -165,6 +165,7 @@ class MemoryMethods:
     snapshot: Callable[[], dict[str, Any]] | None = None
     check: Callable[[], None] | None = None
     job_stats: Callable[[], JobStats] | None = None
+    past_soft_limit: Callable[[], bool] | None = None
     prometheus_collector: Callable[[], Any] | None = None
 
     # Extras: what a repeated `memory.init(**options)` calls, and `memory.shutdown()`.

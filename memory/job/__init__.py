@@ -1,1 +1,4 @@
-"""A process and its descendants, counted and limited together. Start with membership.py."""
+"""A process and its descendants, counted and limited together.
+
+supervisor/ is what `run` does. The rest is a member's side: start with membership.py.
+"""

@@ -1,4 +1,4 @@
-"""Joining and leaving the job. A process belongs to one at most, for as long as anyone holds it."""
+"""Joining and leaving. A process is in its jobs for as long as anyone holds them."""
 
 from __future__ import annotations
 
@@ -6,36 +6,38 @@ import functools
 import os
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
-from memory._errors import BackendError
+from _device_memory.startup import ancestors, find_jobs
+
+from memory._errors import BackendError, InvalidValueError
 from memory._importing import when_imported
 from memory._native import job as native
 from memory._native.signals import Ignoring
 from memory.hooks import installation
-from memory.interface.options import Options
+from memory.interface.options import JOB_LEVELS, Options
 from memory.interface.sizes import format_size, parse_size
 from memory.interface.threads import ProcessLock
 from memory.job import arrow, inheritance
-from memory.shared.open_files import OpenFile
 
 
 class _Process:
     lock = ProcessLock()
     holders: frozenset[object] = frozenset()
-    founder: int | None = None  # the pid that started the job, which alone may raise its limit
+    first: int | None = None  # its pid, if it is the first Python of its job
+    given_switches: Collection[str] = ()  # those that `run` turns on in every member
 
 
-def hold(holder: object, name: str | None = None, *, may_start: bool = True) -> bool:
-    """Join the job that this process descends from, or else start one."""
+def hold(holder: object, *, may_found: bool = True) -> bool:
+    """Join the jobs that this process descends from, or else found one."""
     with _Process.lock():
         if not native.is_in_job():
-            name = name or process_name()
-            if not _join_inherited(name):
-                if not may_start:
+            _join_inherited()
+            if not native.is_in_job():
+                if not may_found:
                     return False
-                _start(name)
+                _found()
             _follow_imports()
         _Process.holders |= {holder}
     return True
@@ -46,33 +48,47 @@ def let_go(holder: object) -> None:
         if holder in _Process.holders:
             _Process.holders -= {holder}
             if not _Process.holders:
-                native.leave_job()
-                inheritance.hand_down_nothing()
+                native.leave_jobs()
+                inheritance.take_back_job(os.environ)
 
 
-def _join_inherited(name: str) -> bool:
-    """The variable may have outlived its job, or have been copied to another machine."""
-    with (
-        Ignoring(OSError, KeyError, TypeError),
-        OpenFile(*inheritance.inherited()["job"]).reached() as descriptor,
-    ):
-        native.join_job(descriptor, name)
-        _Process.founder = None
-    return native.is_in_job()
+def is_first() -> bool:
+    return _Process.first == os.getpid()
 
 
-def _start(name: str) -> None:
+def note_given_switches(switches: Collection[str]) -> None:
+    _Process.given_switches = switches
+
+
+def _join_inherited() -> None:
+    for address in find_jobs():
+        with Ignoring(OSError):  # the variable may have outlived its job, or left its machine
+            native.join_job(address, process_name())
+    supervisors = native.supervisors()
+    is_top = bool(supervisors) and not _has_python_above(supervisors[-1][0])
+    _Process.first = os.getpid() if is_top else None
+
+
+def _has_python_above(supervisor: int) -> bool:
+    for pid, _, _ in ancestors():
+        if pid == supervisor:
+            return False
+        with Ignoring(OSError):
+            if Path(os.readlink(f"/proc/{pid}/exe")).name.startswith("python"):
+                return True
+    return True
+
+
+def _found() -> None:
     try:
-        file = OpenFile.of(native.join_job(-1, name))
+        address = native.found_job(process_name())
     except OSError as error:
-        native.leave_job()
         raise BackendError(
-            f"the job cannot be followed: {error}. That needs Linux with /proc mounted, one free "
-            "file descriptor and one thread"
+            f"the job cannot be followed: {error}. That needs one thread, and 2 MiB of addresses"
         ) from None
-    _Process.founder = os.getpid()
-    inheritance.hand_down_nothing()
-    inheritance.hand_down(job=file)
+    _Process.first = os.getpid()
+    inheritance.take_back_job(os.environ)
+    inheritance.hand_down_job(os.environ, address)
 
 
 @functools.cache
@@ -84,7 +100,7 @@ def _follow_imports() -> None:
 
 def _hand_down_switches(installed: list[str]) -> None:
     if native.is_in_job():
-        inheritance.hand_down(installed=installed)
+        inheritance.hand_down_switches(n for n in installed if n not in _Process.given_switches)
 
 
 def _name_forks() -> None:
@@ -93,48 +109,51 @@ def _name_forks() -> None:
     util.register_after_fork(_Process, lambda _: native.name_process(process_name()))
 
 
-def process_name(program: str | None = None) -> str:
+def process_name() -> str:
     """multiprocessing's name for it, or else its program's, with any rank."""
     process = sys.modules.get("multiprocessing.process")
     if process and (name := str(process.current_process().name)) != "MainProcess":
         return name
-    if program is None:
-        program = (sys.argv or [""])[0]
-        if program == "-m" and "-m" in sys.orig_argv[:-1]:  # its packages are being imported
-            program = sys.orig_argv[sys.orig_argv.index("-m") + 1]
+    program = (sys.argv or [""])[0]
+    if "-m" in sys.orig_argv[: -len(sys.argv)]:
+        program = sys.orig_argv[-len(sys.argv)]
     name = Path(program).name if program not in ("", "-c", "-m") else "python"
-    return name if (own := rank()) is None else f"{name}, rank {own}"
-
-
-def rank() -> str | None:
-    found = os.environ.get("RANK", "")
-    return found if found.isdecimal() and "WORLD_SIZE" in os.environ else None
+    return name if (own := inheritance.rank()) is None else f"{name}, rank {own}"
 
 
 class TableJob:
-    """The options `job` and `job_limit` of one table."""
+    """The options `job`, `job_limit` and `job_soft_limit` of one table."""
 
     def __init__(self, total_memory: Callable[[], int]) -> None:
         self._total_memory = total_memory
 
-    def apply(self, options: Options, sets_limit: bool) -> None:
-        if options.job or options.job_limit is not None:
+    def apply(self, options: Options, changed: Collection[str]) -> None:
+        sizes = {name: self._size(options, name) for name in JOB_LEVELS}
+        limit, soft_limit = sizes.values()
+        if limit is not None and soft_limit is not None and soft_limit >= limit:
+            raise InvalidValueError(
+                f"job_soft_limit must be below job_limit={options.job_limit!r}, "
+                f"got {options.job_soft_limit!r}"
+            )
+        if is_wanted := options.job or limit is not None or soft_limit is not None:
             hold(self)
-        if sets_limit and native.is_in_job():
-            wanted = options.job_limit
-            wanted = None if wanted is None else parse_size(wanted, "job_limit", self._total_memory)
-            kept = native.set_job_limit(wanted, may_raise=_Process.founder == os.getpid())
-            if kept is not None and kept != wanted:
+        for name in (name for name in JOB_LEVELS if name in changed and native.is_in_job()):
+            kept = native.set_job_level(name == "job_soft_limit", sizes[name], is_first())
+            if kept is not None and kept != sizes[name]:
                 warnings.warn(
-                    f"job_limit={options.job_limit!r} is ignored: the job has a limit of "
+                    f"{name}={getattr(options, name)!r} is ignored: the job has a limit of "
                     f"{format_size(kept)}, which this process cannot raise",
                     RuntimeWarning,
                     stacklevel=4,
                 )
-        if not options.job and options.job_limit is None:
+        if not is_wanted:
             let_go(self)
 
+    def _size(self, options: Options, name: str) -> int | None:
+        size = getattr(options, name)
+        return None if size is None else parse_size(size, name, self._total_memory)
+
     def close(self) -> None:
-        if self in _Process.holders and native.is_in_job():
-            native.set_job_limit(None, may_raise=_Process.founder == os.getpid())
+        for soft in (False, True) if self in _Process.holders else ():
+            native.set_job_level(soft, None, is_first())
         let_go(self)

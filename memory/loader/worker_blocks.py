@@ -16,7 +16,7 @@ from memory._native.handles import Allocation
 from memory._native.leases import Lease
 from memory._native.shared import SharedPool, check_sharing
 from memory.allocators.facade import Facade, standard_facade
-from memory.interface.options import Options
+from memory.interface.options import JOB_LEVELS, Options
 from memory.interface.place import SHARED
 from memory.shared import sharing
 
@@ -56,7 +56,7 @@ class WorkerBlocks:
     @functools.cached_property
     def _facade(self) -> Facade | None:
         """Found late, since the worker's own code may call init(), or put in a table of its own."""
-        options = attrs.evolve(self._options or Options(), job=False, job_limit=None)
+        options = attrs.evolve(self._options or Options(), job=False, **dict.fromkeys(JOB_LEVELS))
         init_unasked(**attrs.asdict(options, recurse=False))
         return standard_facade()
 

@@ -1,30 +1,29 @@
-"""The layout of a journal: its header, its chunks and their events. See docs/formats.md."""
+"""The layout of a journal: its header, and its compressed chunks. See docs/formats.md.
+
+The supervisor uses this while the job runs, so it loads no NumPy.
+"""
 
 from __future__ import annotations
 
 import os
 import struct
+import zlib
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import NamedTuple
 
 from memory._errors import FormatError
-from memory.recording import trace_file
+from memory._native.journal import unpack
 
-VERSION = 1
-PAGE = 4096
-EVENTS, NOTES = 1, 2  # the kinds of chunk
-EVENT = np.dtype(
-    [(name, "<u8") for name in ("stamp", "address", "size")]
-    + [(name, "<u4") for name in ("stack", "tags", "place", "stream")]
-)
-Records = NDArray[Any]  # of EVENT
+MAGIC = b"device-memory j\n"
+VERSION = 2
+EVENTS, NOTES, SAMPLES = 1, 2, 3  # the kinds of chunk
+EVENT_SIZE = 40  # unpacked
+MOST_PER_CHUNK = 1 << 23  # bytes, before compression
 
-_HEADER = struct.Struct("<16sIIQQII")
-_CHUNK = struct.Struct("<8sIII20x")
-_PIECE = 1 << 14  # events in one read
+HEADER = struct.Struct("<16sIIQQII")
+_CHUNK = struct.Struct("<4sIIII")
+_MARK = b"dmc2"
+_SEARCHED_AT_ONCE = 1 << 16
 
 
 class Chunk(NamedTuple):
@@ -32,6 +31,20 @@ class Chunk(NamedTuple):
     process: int
     offset: int  # in the file, of what follows the chunk's own header
     size: int  # of that
+    length: int  # its events, or its bytes of text
+
+    @property
+    def unpacked_size(self) -> int:
+        return self.length * (EVENT_SIZE if self.kind == EVENTS else 1)
+
+
+def header(start: int, ended: bool = False, error: int = 0) -> bytes:
+    return HEADER.pack(MAGIC, VERSION, ended, start, 0, 0, error)
+
+
+def packed_chunk(kind: int, process: int, data: bytes, length: int) -> bytes:
+    compressed = zlib.compress(data, 1)
+    return _CHUNK.pack(_MARK, kind, process, len(compressed), length) + compressed
 
 
 class JournalFile:
@@ -39,54 +52,54 @@ class JournalFile:
 
     def __init__(self, descriptor: int, begin: int, end: int) -> None:
         self._descriptor, self._begin = descriptor, begin
-        header = os.pread(descriptor, min(_HEADER.size, end - begin), begin)
-        if len(header) < _HEADER.size or not header.startswith(trace_file.JOURNAL_MAGIC):
+        found = os.pread(descriptor, min(HEADER.size, end - begin), begin)
+        if len(found) < HEADER.size or not found.startswith(MAGIC):
             raise FormatError("the header of its journal is damaged or cut off")
-        _, version, ended, start, used, _, error = _HEADER.unpack(header)
-        if version != VERSION:
-            raise trace_file.other_version(version, VERSION)
-        self.ended: bool = ended == 1
-        self.start: int = start
-        self.error: int = error
-        self.size: int = min(end - begin, used) if used >= PAGE else end - begin
-        self.damaged_pages = 0  # that `chunks` has skipped
+        fields: tuple[int, ...] = HEADER.unpack(found)[1:]
+        self.version, ended, self.start, self._used, _, self.error = fields
+        self.ended = ended == 1
+        self.size = end - begin
+        self.damaged = 0  # parts that have been skipped
 
     def chunks(self) -> Iterator[Chunk]:
-        at, end = self._begin + PAGE, self._begin + self.size
+        at, end = self._begin + HEADER.size, self._begin + self.size
         while at + _CHUNK.size <= end:
-            header = os.pread(self._descriptor, _CHUNK.size, at).ljust(_CHUNK.size, b"\0")
-            magic, size, kind, process = _CHUNK.unpack(header)
-            if magic == b"dmchunk\0" and size and size % PAGE == 0:
-                yield Chunk(kind, process, at + _CHUNK.size, min(size, end - at) - _CHUNK.size)
-                at += size
-            else:
-                self.damaged_pages += any(magic)  # zeros are a chunk that was never begun
-                at += PAGE
+            found = os.pread(self._descriptor, _CHUNK.size, at).ljust(_CHUNK.size, b"\0")
+            mark, kind, process, size, length = _CHUNK.unpack(found)
+            start = at + _CHUNK.size
+            if mark == _MARK and start + size <= end and length <= MOST_PER_CHUNK:
+                yield Chunk(kind, process, start, size, length)
+                at = start + size
+                continue
+            at = self._next_mark(at + 1, end)
+            self.damaged += mark != _MARK or at < end  # a kill may cut the last one off
 
-    def events(self, chunks: Iterable[Chunk]) -> Iterator[Records]:
-        """In batches of some thousands, however large or small the chunks are."""
-        batch, count = [], 0
-        for chunk in chunks:
-            for piece in self._pieces(chunk):
-                batch.append(piece)
-                if (count := count + len(piece)) >= _PIECE * EVENT.itemsize:
-                    yield np.frombuffer(b"".join(batch), EVENT)
-                    batch, count = [], 0
-        if count:
-            yield np.frombuffer(b"".join(batch), EVENT)
+    def _next_mark(self, at: int, end: int) -> int:
+        for start in range(at, end, _SEARCHED_AT_ONCE):
+            found = os.pread(self._descriptor, _SEARCHED_AT_ONCE + 3, start).find(_MARK)
+            if found >= 0:
+                return start + found
+        return end
 
-    def _pieces(self, chunk: Chunk) -> Iterator[bytes]:
-        step = _PIECE * EVENT.itemsize
-        for at in range(0, chunk.size, step):
-            data = os.pread(self._descriptor, min(step, chunk.size - at), chunk.offset + at)
-            stamps = np.frombuffer(data, EVENT, len(data) // EVENT.itemsize)["stamp"]
-            count = len(stamps) if stamps.all() else int(stamps.argmin())
-            yield data[: count * EVENT.itemsize]
-            if count < _PIECE:
-                return
+    def as_stored(self, chunk: Chunk) -> bytes:
+        return os.pread(self._descriptor, _CHUNK.size + chunk.size, chunk.offset - _CHUNK.size)
+
+    def data(self, chunk: Chunk) -> bytes:
+        """Text, or packed events. Empty if it is damaged."""
+        inflater = zlib.decompressobj()
+        try:
+            stored = os.pread(self._descriptor, chunk.size, chunk.offset)
+            # A packed event is never much larger than a plain one.
+            data = inflater.decompress(stored, min(2 * chunk.unpacked_size, MOST_PER_CHUNK) + 1)
+        except zlib.error:
+            data = b""
+        self.damaged += not inflater.eof
+        return data if inflater.eof else b""
+
+    def events(self, chunks: Iterable[Chunk]) -> Iterator[bytes | bytearray]:
+        """Unpacked, a chunk at a time."""
+        return (unpack(self.data(chunk), chunk.length) for chunk in chunks)
 
     def lines(self, chunks: Iterable[Chunk]) -> Iterator[bytes]:
-        """The notes that are whole."""
         for chunk in chunks:
-            data = os.pread(self._descriptor, chunk.size, chunk.offset)
-            yield from data.partition(b"\0")[0].split(b"\n")[:-1]
+            yield from self.data(chunk).split(b"\n")[:-1]

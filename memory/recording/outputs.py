@@ -34,7 +34,7 @@ def is_stream(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def replacing(path: Path, sync: bool = True) -> Iterator[BinaryIO]:
     """A file that takes the place of `path`, or of what it links to, once it is complete.
 
     A stream is written to as it is.
@@ -47,7 +47,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             with path.open("wb") as file:
                 yield file
         else:
-            with _replacing_file(Path(os.path.realpath(path))) as whole:
+            with _replacing_file(Path(os.path.realpath(path)), sync) as whole:
                 yield whole
     except OSError as error:
         if error.errno is None:
@@ -68,16 +68,17 @@ def descriptor_of(path: Path) -> int | None:
 
 
 @contextlib.contextmanager
-def _replacing_file(path: Path) -> Iterator[BinaryIO]:
+def _replacing_file(path: Path, sync: bool) -> Iterator[BinaryIO]:
     part = path.parent / f".{path.name[:50]}.{os.urandom(6).hex()}.part"
     nameless = _open_nameless(path.parent)
     try:
-        with open(part if nameless is None else nameless, "wb") as file:
+        with open(part if nameless is None else nameless, "w+b") as file:
             with Ignoring(FileNotFoundError, PermissionError):
                 os.fchmod(file.fileno(), stat.S_IMODE(path.stat().st_mode))
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            if sync:
+                os.fsync(file.fileno())
             if nameless is not None:
                 # A link cannot replace a file. With a folder's descriptor, Python calls linkat,
                 # which follows the source; the descriptor is ignored for an absolute path.
@@ -92,5 +93,5 @@ def _open_nameless(folder: Path) -> int | None:
     """A file that vanishes if the process is killed, where the file system has such files."""
     if hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd"):
         with Ignoring(OSError):
-            return os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666)
+            return os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666)
     return None

@@ -15,12 +15,12 @@ from typing import Any
 from memory._errors import FormatError
 from memory._native.record import Action
 from memory._native.signals import Ignoring
+from memory.recording.journal_file import MAGIC as JOURNAL_MAGIC
 from memory.recording.outputs import replacing
 
 KEY = "device_memory"  # where a snapshot holds what torch's format has no room for
 VERSION = 1
 MOST_BYTES = 1 << 30
-JOURNAL_MAGIC = b"device-memory j\n"
 GZIP_MAGIC = b"\x1f\x8b"
 FOOTER = struct.Struct("<Q16s")  # the journal's offset, and its magic
 # torch's word for each event. Up to its release 2.0 a free was one event, as Action.FREE is.
@@ -47,6 +47,10 @@ def without_collection() -> Iterator[None]:
 def write(snapshot: dict[str, Any], path: Path) -> None:
     with replacing(path) as file:
         pickle.dump(snapshot, file, protocol=4)  # older viewers cannot read protocol 5
+
+
+def place_order(name: str) -> tuple[str, int, str]:
+    return name.partition(":")[0], len(name), name
 
 
 def other_version(found: Any, readable: int) -> FormatError:

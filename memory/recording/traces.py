@@ -20,7 +20,7 @@ from memory.interface.place import CPU
 from memory.interface.signals import Scope
 from memory.interface.threads import ProcessLock
 from memory.recording import labelling, trace_file
-from memory.recording.origins import is_our_frame
+from memory.recording.viewer_segments import owner_of, segments_of
 
 _MOST_EVENTS = 1 << 28
 _WORDS: dict[int, list[str]] = {action: [word] for action, word in trace_file.WORDS.items()}
@@ -35,7 +35,7 @@ class _Moment:
         self.places = [str(arena.place) for arena in opened]
         self.capture = Capture([arena.ledger for arena in opened], ring, stop)
 
-    def snapshot(self, most_blocks: int | None = None) -> dict[str, Any]:
+    def snapshot(self) -> dict[str, Any]:
         owners, findings = functools.cache(self._owner), _Findings()
         traces = _events(self.capture, owners, len(self.places), findings)
         ours = {
@@ -45,17 +45,13 @@ class _Moment:
         }
         more = {"steps": findings.steps, "mapped": list(findings.mapped.values())}
         return {
-            "segments": _segments(self.capture.blocks(most_blocks), owners, findings),
+            "segments": segments_of(self.capture.blocks(), owners, findings.labels),
             "device_traces": traces,
             trace_file.KEY: ours | {key: value for key, value in more.items() if value},
         }
 
     def _owner(self, key: tuple[int, int]) -> dict[str, Any]:
-        tags, module, role, frames = self.capture.owner(*key)
-        frames = [frame for frame in frames if not is_our_frame(frame["filename"])]
-        # The viewer shows user_metadata.
-        known = {"tags": tags, "user_metadata": "/".join(tags), "module": module, "role": role}
-        return {"frames": frames} | {name: value for name, value in known.items() if value}
+        return owner_of(*self.capture.owner(*key))
 
 
 class _Findings:
@@ -90,61 +86,6 @@ class _Findings:
             event.update(self.labels.pop(event["addr"], ()))
 
 
-def _segments(rows: list[Any], owners: Any, findings: _Findings) -> list[dict[str, Any]]:
-    segments: list[dict[str, Any]] = []
-    for (
-        device,
-        first,
-        small,
-        pending,
-        address,
-        size,
-        nbytes,
-        guard,
-        stream,
-        key,
-    ) in rows:
-        if first:
-            segments.append(
-                {
-                    "device": device,
-                    "address": address,
-                    "stream": stream,
-                    "segment_type": "small" if small else "large",
-                    "segment_pool_id": (0, 0),
-                    "is_expandable": False,
-                    "blocks": [],
-                }
-            )
-        blocks = segments[-1]["blocks"]
-        if not nbytes:
-            blocks.append(_block(address, size))
-            continue
-        if guard:
-            blocks.append(_block(address, guard))
-        state = "active_pending_free" if pending else "active_allocated"
-        label = findings.labels.get(address + guard, {})
-        blocks.append(_block(address + guard, size - guard, nbytes, state) | owners(key) | label)
-    for segment in segments:
-        active = [block for block in segment["blocks"] if block["state"] != "inactive"]
-        allocated = [block for block in active if block["state"] == "active_allocated"]
-        segment["total_size"] = sum(block["size"] for block in segment["blocks"])
-        segment["active_size"] = sum(block["size"] for block in active)
-        segment["allocated_size"] = sum(block["size"] for block in allocated)
-        segment["requested_size"] = sum(block["requested_size"] for block in active)
-    return sorted(segments, key=lambda segment: (segment["device"], segment["address"]))
-
-
-def _block(address: int, size: int, nbytes: int = 0, state: str = "inactive") -> dict[str, Any]:
-    return {
-        "address": address,
-        "size": size,
-        "requested_size": nbytes,
-        "state": state,
-        "frames": [],
-    }
-
-
 def _events(
     capture: Capture, owners: Any, devices: int, findings: _Findings
 ) -> list[list[dict[str, Any]]]:
@@ -168,13 +109,8 @@ def _events(
     return traces
 
 
-def snapshot(arenas: list[Arena], most_blocks: int | None = None) -> dict[str, Any]:
-    return _Moment(arenas).snapshot(most_blocks)
-
-
-def check_max_events(max_events: int) -> None:
-    if not 1 <= check_size(max_events, "max_events") <= _MOST_EVENTS:
-        raise InvalidValueError(f"max_events must be 1 to {_MOST_EVENTS}, got {max_events}")
+def snapshot(arenas: list[Arena]) -> dict[str, Any]:
+    return _Moment(arenas).snapshot()
 
 
 def warn_if_stacks_are_empty() -> None:
@@ -191,7 +127,8 @@ class Recording(Scope["Recording"]):
     def __init__(
         self, arenas: Arenas, *, stacks: bool = False, max_events: int = 1_000_000
     ) -> None:
-        check_max_events(max_events)
+        if not 1 <= check_size(max_events, "max_events") <= _MOST_EVENTS:
+            raise InvalidValueError(f"max_events must be 1 to {_MOST_EVENTS}, got {max_events}")
         if stacks:
             warn_if_stacks_are_empty()
         self._arenas, self._stacks, self._capacity = arenas, bool(stacks), max_events

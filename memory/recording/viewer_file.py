@@ -1,14 +1,14 @@
-"""Writes the file that a normal end leaves: a trace for torch's viewer, the journal, a footer.
+"""Writes the file that a run leaves: a trace for torch's viewer, the journal, a footer.
 
-It runs as the user's program exits, so it makes no object for an event. The events of a batch are
-pickled alike, byte for byte, and NumPy fills in the fields.
+It makes no object for an event: the standard pickler would hold a dict for each until its end,
+which for a million takes several seconds and over 500 MiB. The events of a batch are pickled alike,
+byte for byte, and NumPy fills in the fields.
 """
 
 from __future__ import annotations
 
 import os
 import pickle
-from collections import deque
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
@@ -16,35 +16,59 @@ import numpy as np
 from numpy.typing import NDArray
 
 from memory._native.record import Action
-from memory.recording import journal_file, trace_file
-from memory.recording.journal_file import Chunk, JournalFile, Records
+from memory.recording import journal_file, outputs, trace_file
+from memory.recording.event_arrays import EVENT, Records, batches
+from memory.recording.final_snapshot import final_snapshot
+from memory.recording.journal_file import EVENTS, NOTES, Chunk, JournalFile
+from memory.recording.journal_writer import JournalWriter, largest_file
+from memory.recording.kept_file import KeptFile
 from memory.recording.viewer_memo import KEYS, WORD, Memo
 
 _COPIED_AT_ONCE = 1 << 19
+_LARGEST_EVENT = 200  # bytes in the viewer's part, where a free is two
 _ACTION_WORDS = np.array([0, *(WORD[name] for name in trace_file.WORDS.values())], np.uint8)
 # Constant bytes, or a type and the value for each row.
 _Field = bytes | tuple[str, NDArray[Any]]
 
 
-def write(file: BinaryIO, journal: int, snapshot: dict[str, Any], most_events: int) -> int:
-    """Gives the number of process 0's events that are too old for the trace.
+def finish(file: KeptFile, journal: JournalWriter, most_events: int) -> int:
+    """As `write`, in the journal's place, and with no more events than the disk can spare."""
+    left_out = 0
 
-    `snapshot` has process 0's final segments and no events. `file` may be a pipe.
+    def write_to(target: BinaryIO) -> None:
+        nonlocal left_out
+        left_out = write(target, journal.descriptor, journal.size, most_events)
+
+    if file.is_stream:
+        with outputs.replacing(file.path) as stream:
+            write_to(stream)
+    else:
+        room = min(journal.free_space() // 4, largest_file()) - journal.size
+        most_events = min(most_events, max(room, 0) // _LARGEST_EVENT)
+        file.replace(write_to, sync=True)
+    return left_out
+
+
+def write(file: BinaryIO, journal: int, size: int, most_events: int) -> int:
+    """The trace is of the first process that has events. Gives the number that are too old for it.
+
+    `file` may be a pipe.
     """
-    source = JournalFile(journal, 0, os.fstat(journal).st_size)
-    chunks, skipped, dropped = _newest(source, most_events)
+    source = JournalFile(journal, 0, size)
+    chunks = list(source.chunks())
+    first = min((chunk.process for chunk in chunks if chunk.kind == EVENTS), default=0)
+    events, notes = ([c for c in chunks if c[:2] == (kind, first)] for kind in (EVENTS, NOTES))
+    snapshot = final_snapshot(source, events, notes)
+    events, skipped, older = _newest(source, events, most_events)
+    snapshot[trace_file.KEY]["dropped"] += older
     offset = 0
-    for data in _trace(source, snapshot, chunks, skipped, dropped):
+    for data in _trace(source, snapshot, events, notes, skipped):
         file.write(data)
         offset += len(data)
-    for at in range(0, source.size, _COPIED_AT_ONCE):
-        file.write(os.pread(journal, min(_COPIED_AT_ONCE, source.size - at), at))
-    file.write(trace_file.FOOTER.pack(offset, trace_file.JOURNAL_MAGIC))
-    return dropped
-
-
-def _own_chunks(source: JournalFile, kind: int) -> Iterator[Chunk]:
-    return (chunk for chunk in source.chunks() if (chunk.process, chunk.kind) == (0, kind))
+    for at in range(0, size, _COPIED_AT_ONCE):
+        file.write(os.pread(journal, min(_COPIED_AT_ONCE, size - at), at))
+    file.write(trace_file.FOOTER.pack(offset, journal_file.MAGIC))
+    return int(snapshot[trace_file.KEY]["dropped"])
 
 
 def _for_the_viewer(records: Records) -> NDArray[np.bool_]:
@@ -52,41 +76,32 @@ def _for_the_viewer(records: Records) -> NDArray[np.bool_]:
     return (actions >= Action.ALLOC) & (actions <= Action.REFUSAL)
 
 
-def _newest(source: JournalFile, most_events: int) -> tuple[list[Chunk], int, int]:
+def _newest(source: JournalFile, chunks: list[Chunk], most: int) -> tuple[list[Chunk], int, int]:
     """The chunks with the newest events, the older events in them, and the older events in all."""
-    kept: deque[tuple[Chunk, int]] = deque()
-    count = before = 0
-    for chunk in _own_chunks(source, journal_file.EVENTS):
-        own = sum(int(np.count_nonzero(_for_the_viewer(r))) for r in source.events([chunk]))
-        kept.append((chunk, own))
-        count += own
-        while kept and count - kept[0][1] >= most_events:
-            gone = kept.popleft()[1]
-            count, before = count - gone, before + gone
-    skipped = max(count - most_events, 0)
-    return [chunk for chunk, _ in kept], skipped, before + skipped
+    first, count = len(chunks), 0
+    while first and count < most:
+        first -= 1
+        count += sum(int(_for_the_viewer(each).sum()) for each in batches(source, [chunks[first]]))
+    skipped = max(count - most, 0)
+    return chunks[first:], skipped, skipped + sum(chunk.length for chunk in chunks[:first])
 
 
 def _trace(
-    source: JournalFile, snapshot: dict[str, Any], chunks: list[Chunk], skipped: int, dropped: int
+    source: JournalFile, head: dict[str, Any], events: list[Chunk], notes: list[Chunk], skipped: int
 ) -> Iterator[bytes | memoryview]:
-    ours, memo = snapshot[trace_file.KEY], Memo()
-    head = snapshot | {trace_file.KEY: ours | {"dropped": dropped}}
+    memo = Memo()
     # MARK takes the place of STOP, so the last frame keeps its length and the dict stays open.
     yield pickle.dumps(head, protocol=4)[:-1] + pickle.MARK
     # The viewer has no POP, so the shared objects are the value of a key that is set again below.
     yield memo.text("device_traces") + pickle.EMPTY_LIST
-    yield from memo.fill(source.lines(_own_chunks(source, journal_file.NOTES)))
-    places = list(dict.fromkeys([*ours["places"], *memo.places.values()]))
+    yield from memo.fill(source.lines(notes))
     yield memo.text("device_traces") + pickle.EMPTY_LIST
-    for place in places:
+    for place in head[trace_file.KEY]["places"]:
         yield pickle.EMPTY_LIST
         ids = [number for number, name in memo.places.items() if name == place]
-        for records in _events_on(source, chunks if ids else [], skipped, ids):
+        for records in _events_on(source, events if ids else [], skipped, ids):
             yield _pickled(records, memo, source.start)
         yield pickle.APPEND
-    if len(places) > len(ours["places"]):  # some were closed before the snapshot
-        yield memo.text(trace_file.KEY) + memo.plain(head[trace_file.KEY] | {"places": places})
     yield pickle.SETITEMS + pickle.STOP
 
 
@@ -94,7 +109,7 @@ def _events_on(
     source: JournalFile, chunks: list[Chunk], skipped: int, ids: list[int]
 ) -> Iterator[Records]:
     """A block that is freed at once gives two events, as in torch."""
-    for records in source.events(chunks):
+    for records in batches(source, chunks):
         rows = np.flatnonzero(_for_the_viewer(records))
         rows, skipped = rows[skipped:], max(skipped - len(rows), 0)
         rows = rows[np.isin(records["place"][rows], ids, kind="sort")]
@@ -105,7 +120,7 @@ def _events_on(
             firsts = np.cumsum(counts)[counts == 2] - 2
             words[firsts, 0] += np.uint64(Action.FREE_REQUESTED - Action.FREE)
             words[firsts + 1, 0] += np.uint64(Action.FREE_COMPLETED - Action.FREE)
-            yield words.reshape(-1).view(journal_file.EVENT)
+            yield words.reshape(-1).view(EVENT)
 
 
 def _pickled(records: Records, memo: Memo, start: int) -> memoryview:

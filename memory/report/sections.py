@@ -63,7 +63,16 @@ def heading(summary: Row) -> str:
 def cautions(trace: Trace) -> Iterable[str]:
     """How the run ended, if not normally, and all warnings."""
     if trace.cut_short:
-        yield f"The run was cut short: it was killed, or is still going. {_last_event(trace)}"
+        how = "" if trace.ending else ": it was killed, or is still going"
+        yield f"The run was cut short{how}. {_last_event(trace)}"
+    yield from (f"{line[:1].upper()}{line[1:].removesuffix('.')}." for line in trace.ending)
+    if folded := sum(history.folded for history in trace.histories):
+        yield (
+            f"{folded:,} old events were folded away. The peaks, and the blocks that lived long, "
+            "are exact; the short-lived blocks between the peaks are missing."
+        )
+    if trace.left_out:
+        yield f"{trace.left_out:,} small processes that ended early in the run were left out."
     yield from file_warnings(trace)
     for history in trace.histories:
         yield from history.warnings
@@ -86,6 +95,8 @@ def overview(trace: Trace) -> Iterable[str | Table]:
                 for row in _shortened(rows, _PARTS)
             ],
         )
+    if parts := [f"{format_size(n)} {key}" for key, n in peak["container"].items() if n]:
+        yield f"Also in the container: {', '.join(parts).replace('_', ' ')}."
     if last != peak:
         yield f"When last seen, {_sample(last)}."
 

@@ -91,7 +91,7 @@ void the_gate_is_asked_before_pages_are_committed() {
   REQUIRE(refusal.limit == 7 && refusal.message.find("Ask again") != std::string::npos);
   gate.is_open = true;
   Block* b = allocate(*place.pool, 100, Reach::Source);
-  REQUIRE(b && !gate.claims && process.host_figures->allocated == 100);
+  REQUIRE(b && !gate.claims && process.host_figures[0]->allocated == 100);
   free_block(b);
 }
 

@@ -74,6 +74,7 @@ cdef extern from "pool/resize.hpp" namespace "dm" nogil:
 
     cppclass Gate:
         u64 headroom() except +
+        cbool is_past_soft_limit()
 
     cppclass Process:
         atomic[cbool] tags_in_use

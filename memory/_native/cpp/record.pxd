@@ -46,7 +46,6 @@ cdef extern from "record/recorder.hpp" namespace "dm" nogil:
 
     cppclass Capture:
         Capture(vector[Ledger*]&, Ring*, cbool stop) except +
-        void join_small_blocks(u64 most)
         const BlockCopy& block(u64)
         const Event& event(u64)
         u64 block_count, event_count, dropped
@@ -68,12 +67,6 @@ cdef extern from "record/recorder.hpp" namespace "dm" nogil:
         cbool forget_module(const void*)
         void add_bare_class(const char* name) except +
 
-    cppclass Journal:
-        int open(int descriptor, string& name) except +
-        int descriptor()
-        void end()
-
     Census census
-    Journal journal
     void end_stack_use()
     Stack* intern_stack(string&) except +

@@ -48,7 +48,8 @@ def find(history: History) -> list[Pile]:
             chosen = _evenly(len(steps))
             piles = lines.piles(steps[chosen], history.step_times[chosen], chosen)
         in_steps = int(np.searchsorted(births, steps[-1], side="right"))
-        if (births := births[in_steps:]).size <= _LONG_TAIL * max(in_steps / len(steps), 1):
+        per_step = (in_steps + history.folded / 2) / len(steps)
+        if (births := births[in_steps:]).size <= _LONG_TAIL * max(per_step, 1):
             return list(piles.values())
         first = int(births[0])
     # Set-up may take most of the allocations or most of the time, so slice by each.
@@ -56,6 +57,8 @@ def find(history: History) -> list[Pile]:
     if times is not None and times[last] > times[first]:
         moments = np.linspace(times[first], times[last], _SLICES + 1).astype(np.int64)
         slicings.append((np.searchsorted(times, moments, side="right") - 1).clip(first, last))
+        if history.folded:  # then most allocations that are left are from the very end
+            del slicings[0]
     if len(births) > _RISES + 1:
         for bounds in slicings:
             found = lines.piles(bounds, None if times is None else times[bounds], None)

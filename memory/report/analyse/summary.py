@@ -23,7 +23,8 @@ def summarize(trace: Trace) -> list[Row]:
     job, warnings = job_summary(trace), file_warnings(trace)
     return [
         _of_history(history)
-        | {"cut_short": trace.cut_short, "warnings": warnings + history.warnings, "job": job}
+        | {"cut_short": trace.cut_short, "ending": trace.ending}
+        | {"warnings": warnings + history.warnings, "job": job}
         for history in trace.histories
     ]
 
@@ -41,7 +42,7 @@ def job_summary(trace: Trace) -> Row | None:
 
     if not trace.job:
         return None
-    peak = max(trace.job, key=lambda sample: (sample.used, resident(sample)))
+    peak = trace.peak or max(trace.job, key=lambda sample: (sample.used, resident(sample)))
     samples = {"peak": peak, "last": trace.job[-1]}
     return {key: each._asdict() | {"resident": resident(each)} for key, each in samples.items()}
 
@@ -55,7 +56,8 @@ def _of_history(history: History) -> Row:
         "place": history.place,
         "pid": history.pid,
         "process": history.name,
-        "events": history.events,
+        "events": history.events + history.folded,
+        "folded_events": history.folded,
         "dropped_events": history.dropped,
         "allocated_before": before,
         "peak": {

@@ -66,6 +66,7 @@ class History:
     pid: int | None = None
     name: str | None = None  # of the process
     dropped: int = 0  # events lost before the first
+    folded: int = 0  # old events that were left out, with no change to any peak
     # From event `reserved_at[i]` on, `reserved[i]` bytes are reserved. The first event is -1.
     reserved_at: Longs = attrs.Factory(lambda: np.full(1, -1, np.int64))
     reserved: Longs = attrs.Factory(lambda: np.zeros(1, np.int64))
@@ -115,6 +116,7 @@ class JobSample(NamedTuple):
     used: int
     limit: int | None
     processes: list[dict[str, Any]]  # `pid`, `name` and the bytes of each of PARTS
+    container: dict[str, int]  # what else counts in `used`
 
 
 @attrs.define(eq=False)
@@ -128,6 +130,9 @@ class Trace:
     error: int = 0  # the errno that stopped the recording early
     warnings: list[str] = attrs.Factory(list)  # a history has its own besides
     job: list[JobSample] = attrs.Factory(list)  # in order of time
+    peak: JobSample | None = None  # as the run's own summary has it
+    ending: list[str] = attrs.Factory(list)  # what the supervisor said of a kill
+    left_out: int = 0  # small processes that ended long ago
 
 
 def totals(groups: NDArray[np.integer], values: Longs, count: int) -> Longs:

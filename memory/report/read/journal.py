@@ -10,16 +10,20 @@ from numpy.typing import NDArray
 
 from memory._errors import FormatError
 from memory._native.record import Action
-from memory.recording import journal_file
-from memory.recording.journal_file import Chunk, JournalFile, Records
+from memory.interface.sizes import format_size
+from memory.recording import journal_file, trace_file
+from memory.recording.event_arrays import Records, batches
+from memory.recording.journal_file import Chunk, JournalFile
 from memory.recording.origins import OriginTable
 from memory.report.read import roles
 from memory.report.read.history import History, Indices, Longs, Mapped, Trace
+from memory.report.read.journal_1 import Journal1
 from memory.report.read.journal_notes import NoteReader, Notes
 from memory.report.read.matching import Events, blocks_at, history_of
 from memory.report.read.segment_events import add_segments
 
 NO_PLACE = "(unknown place)"
+_MOST_STEPS = 30_000_000
 _COLUMNS = {
     "actions": np.uint8,
     "addresses": np.uint64,
@@ -32,10 +36,19 @@ _COLUMNS = {
 _Columns = dict[str, NDArray[Any]]
 
 
-def read(file: JournalFile) -> Trace:
+def read(descriptor: int, begin: int, end: int, most_bytes: int) -> Trace:
+    file = JournalFile(descriptor, begin, end)
+    if file.version == 1:
+        file = Journal1(descriptor, begin, end)
+    elif file.version != journal_file.VERSION:
+        raise trace_file.other_version(file.version, journal_file.VERSION)
     chunks: dict[tuple[int, int], list[Chunk]] = defaultdict(list)
+    unpacked = 0
     for chunk in file.chunks():
         chunks[chunk.process, chunk.kind].append(chunk)
+        if (unpacked := unpacked + chunk.unpacked_size) > most_bytes:
+            limit = format_size(most_bytes)
+            raise FormatError(f"unpacked, it is over the limit of {limit}; raise --max-size")
     table = OriginTable()
     reader, phases = NoteReader(table), roles.Phases()
     trace = Trace([], file.start, cut_short=not file.ended, error=file.error)
@@ -50,8 +63,15 @@ def read(file: JournalFile) -> Trace:
             history.process, history.pid, history.name = number, notes.pid, notes.name
         roles.assign(histories, phases)
         trace.histories += histories
+        if notes.lost:
+            trace.warnings.append(
+                f"{notes.lost:,} events of {notes.name} (pid {notes.pid}) were lost, since the "
+                "supervisor could not keep up. Its figures may be wrong from then on."
+            )
+    reader.read(file.lines(chunks[0, journal_file.SAMPLES]))
+    trace.peak, trace.ending, trace.left_out = reader.peak, reader.ending, reader.left_out
     trace.job = sorted(reader.job, key=lambda sample: sample.time)
-    for count, what in ((file.damaged_pages, "page(s)"), (reader.damaged, "note(s)")):
+    for count, what in ((file.damaged, "part(s)"), (reader.damaged, "note(s)")):
         if count:
             trace.warnings.append(f"{count:,} damaged {what} of the journal were skipped.")
     return trace
@@ -66,13 +86,13 @@ class _Process:
         self.last_time: int | None = None
 
     def load(self, file: JournalFile, chunks: list[Chunk]) -> None:
-        most = sum(chunk.size for chunk in chunks) // journal_file.EVENT.itemsize
+        most = sum(chunk.length for chunk in chunks)
         if most >= (1 << 31) - 2:
             raise FormatError("a process has over 2**31 events, which is more than can be read")
         # Pages that are never written to take no memory.
         columns = {name: np.empty(most, kind) for name, kind in _COLUMNS.items()}
         count = 0
-        for records in file.events(chunks):
+        for records in batches(file, chunks):
             for name, values in self._convert(records).items():
                 columns[name][count : count + len(records)] = values
             count += len(records)
@@ -105,14 +125,14 @@ class _Process:
     def histories(self) -> list[History]:
         """One for each place that has something to show. The columns are used up."""
         columns, actions = self._columns, self._columns["actions"]
-        steps, mapped = columns["times"][actions == Action.STEP], self._mapped()
+        steps, mapped = self._steps(), self._mapped()
         label_at = np.flatnonzero(actions == Action.LABEL)
         label_addresses, labels = columns["addresses"][label_at], columns["origin_of"][label_at]
         places = columns.pop("places")
         places[(actions < Action.ALLOC) | (actions > Action.REFUSAL)] = -1
         if mapped:
             self._places.setdefault("cpu", len(self._places))
-        names = sorted(self._places, key=_place_order)
+        names = sorted(self._places, key=trace_file.place_order)
         rows = [np.flatnonzero(places == self._places[name]).astype(np.int32) for name in names]
         del places, actions
         parts: list[_Columns] = [{} for _ in names]
@@ -128,6 +148,7 @@ class _Process:
             history = self._history(name, part)
             self._label(history, blocks_at(history, label_addresses, after), labels)
             history.step_times, history.mapped = steps, mapped if name == "cpu" else []
+            history.folded = self._notes.folded_on(name)
             if len(history.sizes) or history.failures or history.mapped or history.reserved.any():
                 found.append(history)
         return found
@@ -145,6 +166,18 @@ class _Process:
         blocks, last = np.unique(blocks[found][::-1], return_index=True)
         roles.label(history, self._table, blocks, labels[found][::-1][last])
 
+    def _steps(self) -> Longs:
+        """A folded event stands for several steps, which are taken to have come evenly."""
+        are_steps = self._columns["actions"] == Action.STEP
+        times, counts = self._columns["times"][are_steps], self._columns["sizes"][are_steps]
+        if not (counts > 1).any():
+            return times
+        ends = np.cumsum(counts.clip(1, 1 << 32))
+        numbers = np.linspace(1, ends[-1], min(int(ends[-1]), _MOST_STEPS))
+        first = 2 * times[0] - times[1] if len(times) > 1 else times[0]
+        found = np.interp(numbers, np.append(0, ends), np.append(max(first, 0), times))
+        return np.asarray(found, np.int64)
+
     def _mapped(self) -> list[Mapped]:
         actions = self._columns["actions"]
         at = np.flatnonzero((actions == Action.MAPPED) | (actions == Action.UNMAPPED))
@@ -160,7 +193,3 @@ class _Process:
             elif known:
                 found[address, size] = known._replace(until=time)
         return list(found.values())
-
-
-def _place_order(name: str) -> tuple[str, int, str]:
-    return name.partition(":")[0], len(name), name

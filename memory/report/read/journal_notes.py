@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -25,6 +26,11 @@ class Notes:
     places: dict[int, str] = attrs.Factory(dict)
     tags: dict[int, tuple[str, ...]] = attrs.Factory(dict)
     stacks: dict[int, Origin] = attrs.Factory(dict)  # without tags
+    lost: int = 0
+    folded: Counter[int] = attrs.Factory(Counter)  # events, by the id of their place
+
+    def folded_on(self, place: str) -> int:
+        return max(sum(n for key, n in self.folded.items() if self.places.get(key) == place), 0)
 
     def origin(self, stack: int, tags: int) -> Origin:
         found = self.stacks.get(stack) or Origin()
@@ -37,7 +43,9 @@ class NoteReader:
         # Workers repeat each other's stacks under other ids, so the key is the line without its id.
         self._stacks: dict[bytes, Origin] = {}
         self.job: list[JobSample] = []
-        self.damaged = 0
+        self.peak: JobSample | None = None
+        self.ending: list[str] = []
+        self.damaged = self.left_out = 0
 
     def read(self, lines: Iterable[bytes]) -> Notes:
         notes = Notes()
@@ -57,6 +65,16 @@ class NoteReader:
         match note["note"]:
             case "process":
                 notes.pid, notes.name = _number(note["pid"]), _text(note["name"])
+                notes.lost = _number(note.get("lost", 0))
+            case "folded":
+                for place, count in note["events"]:
+                    notes.folded[_number(place)] += _number(count)
+            case "left_out":
+                self.left_out += _number(note["processes"])
+            case "ending":
+                self.ending = [_text(line) for line in note["lines"]]
+            case "peak":
+                self.peak = _job_sample(note)
             case "place":
                 notes.places[_number(note["id"])] = _text(note["name"])
             case "tags":
@@ -80,7 +98,10 @@ def _job_sample(note: dict[str, Any]) -> JobSample:
         for each in note["processes"]
     ]
     limit = _number(note.get("limit") or 0) or None
-    return JobSample(_number(note["time"]), _number(note.get("used") or 0), limit, processes)
+    given = dict(note.get("container") or {})
+    container = {_text(name): _number(nbytes) for name, nbytes in given.items()}
+    used = _number(note.get("used") or 0)
+    return JobSample(_number(note["time"]), used, limit, processes, container)
 
 
 def _number(value: Any) -> int:

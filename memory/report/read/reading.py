@@ -18,7 +18,6 @@ from typing import BinaryIO
 from memory._errors import FormatError
 from memory.interface.sizes import format_size
 from memory.recording import trace_file
-from memory.recording.journal_file import JournalFile
 from memory.report.read import journal, plain_pickle, snapshot
 from memory.report.read.history import Trace
 from memory.report.read.snapshot_events import EventReader
@@ -36,7 +35,7 @@ def read(path: Path, most_bytes: int = trace_file.MOST_BYTES) -> Trace:
             raise FormatError("it is empty")
         if span := trace_file.find_journal(file.fileno()):
             with _naming_the_limit(None):
-                return journal.read(JournalFile(file.fileno(), *span))
+                return journal.read(file.fileno(), *span, most_bytes)
         if _JSON.match(head):
             what = "a profiler's JSON" if any(key in head for key in _PROFILER_KEYS) else "JSON"
             raise FormatError(

@@ -116,7 +116,7 @@ DM_FAST_PATH bool hook_free(void* data) noexcept {
     if (caches.slabs.free_slot(lock, b, address_of(data))) after = AfterFree(pool);
   } else {
     remove_from_index(b);
-    if (b->use.charge.nbytes > LARGEST_SMALL || DM_OBSERVED(pool.guard)) {
+    if (b->use.charge.nbytes > LARGEST_SMALL || DM_OBSERVED(pool.guard) || outlived_a_fork(b)) {
       free_block(b);
       return true;
     }

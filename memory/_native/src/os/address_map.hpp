@@ -38,6 +38,19 @@ class AddressMap {
     }
   }
 
+  // Calls `visit(address)` for each entry that is not empty, from the lowest.
+  template <typename Visit>
+  void for_each(Visit&& visit) const {
+    for (u64 base = 0; !(base >> 48); base += BRANCH_SPAN) {
+      if (!root_[base >> BRANCH_SHIFT]) continue;
+      for (u64 leaf = base; leaf < base + BRANCH_SPAN; leaf += LEAF_SPAN) {
+        Entry* first = find(leaf);
+        for (u64 i = 0; first && i < LEAF_SPAN >> SHIFT; ++i)
+          if (first[i].load(std::memory_order_relaxed)) visit(leaf + (i << SHIFT));
+      }
+    }
+  }
+
  private:
   static constexpr unsigned BRANCH_SHIFT = 38;
   static constexpr u64 BRANCH_SPAN = u64{1} << BRANCH_SHIFT, LEAF_SPAN = u64{1} << LEAF_SHIFT;

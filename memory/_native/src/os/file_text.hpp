@@ -15,11 +15,16 @@ struct FileText {
     char path[1024];
     bool fits = std::snprintf(path, sizeof path, "%s%s", folder, name) < int(sizeof path);
     int file = fits ? open(path, O_RDONLY | O_CLOEXEC) : -1;
-    text[file < 0 ? 0 : std::max<ssize_t>(read(file, text, MOST - 1), 0)] = 0;
+    for (ssize_t more; file >= 0 && (more = read(file, text + size, MOST - 1 - size)) > 0;) {
+      size += more;
+      if (more < 2048) break;  // /proc gives about a page at a time
+    }
+    text[size] = 0;
     if (file >= 0) close(file);
   }
 
   char text[MOST];
+  u64 size = 0;
 };
 
 }  // namespace dm

@@ -12,7 +12,7 @@ enum class ForkStage {
   Cache,
   Capture,
   Debugger,
-  Journal,
+  Channels,
   Census,
   Stacks,
   Places,

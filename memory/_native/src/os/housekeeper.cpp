@@ -4,6 +4,9 @@
 
 namespace dm {
 
+std::atomic<void (*)(bool)> housekeeper_observer{[](bool) {}};
+static __thread bool has_own_descriptors = false;
+
 class Housekeeper {
  public:
   Mutex control;  // guards starting and stopping the thread. Taken before `working`.
@@ -16,15 +19,21 @@ class Housekeeper {
 
   // With `control` held.
   bool start_or_wake() {
+    bool separate = !needs_descriptors();
+    if (is_separate_ && !separate) stop();
     if (running.exchange(true)) {
       thread.wake();
       wake_on_followed();
-    } else if (!thread.start(run, this)) {
-      running = false;
-      return false;
+    } else {
+      is_separate_ = separate;
+      if (!thread.start(run, this)) return running = false;
     }
+    housekeeper_observer.load()(true);
     return true;
   }
+
+  // With `control` held.
+  void stop();
 
   void wake_on_followed() {
     if (std::atomic<u32>* word = followed) wake_all_processes(*word);
@@ -38,8 +47,15 @@ class Housekeeper {
   }
 
  private:
+  bool needs_descriptors() const {
+    for (Chore* chore = chores; chore; chore = chore->next_)
+      if (chore->needs_descriptors_ && chore->due_ != Chore::NEVER) return true;
+    return false;
+  }
+
   static void* run(void* self) {
     auto& keeper = *static_cast<Housekeeper*>(self);
+    has_own_descriptors = keeper.is_separate_ && separate_descriptors(0);
     while (!keeper.thread.is_stopping() && keeper.work_and_sleep()) continue;
     return nullptr;
   }
@@ -48,6 +64,7 @@ class Housekeeper {
   bool work_and_sleep() {
     std::atomic<u32>* word;
     u32 seen = 0;
+    housekeeper_observer.load()(true);
     {
       std::lock_guard<Mutex> held(working);
       if ((word = followed)) seen = *word;
@@ -56,6 +73,7 @@ class Housekeeper {
     }
     double pause = next_due() - seconds_now();
     if (pause == Chore::NEVER) {
+      housekeeper_observer.load()(false);
       running = false;
       return next_due() != Chore::NEVER && !running.exchange(true);  // one was woken meanwhile
     }
@@ -69,17 +87,25 @@ class Housekeeper {
   }
 
   static void do_chore(Chore& chore) {
+    if (chore.needs_descriptors_ && has_own_descriptors) return;  // a restart is on its way
     double unwoken = chore.due_ = Chore::NEVER, pause = chore.work();
     chore.due_.compare_exchange_strong(unwoken, seconds_now() + pause);
   }
+
+  std::atomic<bool> is_separate_{false};
 };
 
 static Housekeeper housekeeper;
 
+void Housekeeper::stop() {
+  thread.stop([] { housekeeper.wake_on_followed(); });
+  running = false;
+  housekeeper_observer.load()(false);
+}
+
 static void before_fork() {
   housekeeper.control.lock();
-  housekeeper.thread.stop([] { housekeeper.wake_on_followed(); });
-  housekeeper.running = false;
+  housekeeper.stop();
   housekeeper.working.lock();
 }
 
@@ -91,7 +117,10 @@ static void after_fork(bool) {
 
 static ForkHandlers fork_handlers(ForkStage::Housekeeper, before_fork, after_fork);
 
-Chore::Chore() : next_(housekeeper.chores) { housekeeper.chores = this; }
+Chore::Chore(bool needs_descriptors)
+    : next_(housekeeper.chores), needs_descriptors_(needs_descriptors) {
+  housekeeper.chores = this;
+}
 
 bool Chore::wake() {
   std::lock_guard<Mutex> held(housekeeper.control);
@@ -111,7 +140,7 @@ void Chore::follow(std::atomic<u32>* word) {
   housekeeper.followed = word;
 }
 
-bool Chore::should_hurry() { return housekeeper.thread.is_stopping(); }
+bool Chore::sees_descriptors() { return !has_own_descriptors; }
 
 Pause::Pause() { housekeeper.working.lock(); }
 Pause::~Pause() { housekeeper.working.unlock(); }

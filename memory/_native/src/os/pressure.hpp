@@ -20,22 +20,35 @@ struct ContainerLimit {
   // Without it. This costs far more to read.
   u64 used() const;
 
-  // What the group could still take once the kernel had reclaimed and swapped all that it can.
-  u64 room_before_kill(u64 free_swap) const;
+  // What the group could still take once the kernel had reclaimed all that it can, with no swap.
+  u64 room_before_kill() const;
 };
 
 struct ContainerLimits {
   // `root` is empty, but in the tests.
   explicit ContainerLimits(const char* root);
 
+  // The lowest, if it is below the machine's memory. Of equal ones the outermost counts the most.
+  const ContainerLimit* tightest() const;
+
+  // How much of the machine's free swap this process's cgroup may use.
+  u64 swap_room(u64 free_swap) const;
+
+  // How many processes of this process's cgroup the OOM killer has ended, or of the machine if it
+  // is in none. UNLIMITED if the kernel does not say.
+  u64 oom_kills() const;
+
   static constexpr int MOST = 8;
   ContainerLimit limits[MOST];
   int count = 0;
 
  private:
-  // In a container the group's own folder may be mounted as the top one, so all are tried.
   void add(const char* root, bool version_1, char* group);
+
+  ContainerLimit own_{};  // the innermost cgroup that accounts for memory, with a limit or not
 };
+
+u64 machine_memory();
 
 // Whether pages can be had now without the kernel killing a process for them. In doubt they can.
 bool has_room_for_pages(u64 nbytes);

@@ -1,5 +1,7 @@
 #include "os/processes.hpp"
 
+#include <sys/stat.h>
+
 namespace dm {
 
 // False if the file cannot be opened.
@@ -15,124 +17,154 @@ static bool for_each_line(const std::string& path, const std::function<void(char
   return true;
 }
 
-std::string process_command(u32 pid) {
-  FileText<> comm(process_folder(pid).c_str(), "/comm");
-  return {comm.text, std::strcspn(comm.text, "\n")};
+u32 own_pid_in_proc() {
+  char number[16] = "";
+  return readlink("/proc/self", number, sizeof number - 1) < 0 ? 0 : parse_number(number, 0);
 }
 
-ProcessCounters::ProcessCounters(u32 pid) {
-  std::string folder = process_folder(pid);
-  unsigned long long resident = 0, file = 0, minor = 0, start = 0;
-  unsigned flags = 0;
-  std::sscanf(FileText<>(folder.c_str(), "/statm").text, "%*u %llu %llu", &resident, &file);
-  FileText<KiB> stat(folder.c_str(), "/stat");
-  if (const char* rest = std::strrchr(stat.text, ')'))
-    std::sscanf(rest,
-                ") %c %*d %*d %*d %*d %*d %u %llu %*u %*u %*u %*u %*u %*d %*d %*d %*d %*d %*d %llu",
-                &state, &flags, &minor, &start);
-  private_rss = minus(resident, file) * SYSTEM_PAGE;
-  file_rss = file * SYSTEM_PAGE;
-  faults = minor;
-  started = double(start) / sysconf(_SC_CLK_TCK);
-  has_executed = !(flags & 0x40);  // PF_FORKNOEXEC
+u64 proc_mount() {
+  struct stat status;
+  return stat("/proc/self", &status) ? 0 : status.st_dev;
 }
+
+u64 pid_namespace(const std::string& folder) {
+  struct stat status;
+  return stat((folder + "/ns/pid").c_str(), &status) ? 0 : status.st_ino;
+}
+
+std::string process_name(u32 pid) {
+  std::string folder = process_folder(pid);
+  FileText<> command(folder.c_str(), "/comm");
+  std::string name(command.text, std::strcspn(command.text, "\n"));
+  if (name.rfind("python", 0)) return name;
+  FileText<KiB> line(folder.c_str(), "/cmdline");
+  for (char* word = line.text; (word = std::strchr(word, 0) + 1) < line.text + line.size;) {
+    if (!std::strcmp(word, "-c")) break;
+    if (*word && *word != '-') return std::strrchr(word, '/') ? std::strrchr(word, '/') + 1 : word;
+  }
+  return "python";
+}
+
+bool is_gvisor() {
+  FileText<4 * KiB> status("/proc/self/status");
+  return *status.text && !std::strstr(status.text, "RssAnon:");  // which Linux has from 4.5
+}
+
+ProcessState::ProcessState(u32 pid) {
+  FileText<KiB> stat(process_folder(pid).c_str(), "/stat");
+  char* at = std::strrchr(stat.text, ')');
+  if (!at || !at[1] || !at[2]) return;
+  state = at[2];
+  at += 3;
+  u64 fields[29] = {};  // by their numbers in proc(5)
+  for (int number = 4; number < 29; ++number) fields[number] = std::strtoull(at, &at, 10);
+  constexpr u64 FORKED_WITHOUT_EXEC = 0x40;
+  parent = fields[4];
+  has_executed = !(fields[9] & FORKED_WITHOUT_EXEC);
+  faults = fields[10];
+  threads = fields[20];
+  started = fields[22];
+  stack = fields[28];
+}
+
+ProcessCounters::ProcessCounters(u32 pid) : ProcessState(pid), inner_pid(pid) {
+  FileText<16 * KiB> status(process_folder(pid).c_str(), "/status");
+  auto bytes = [&](const char* key) { return number_after(status.text, key) * KiB; };
+  size = bytes("\nVmSize:");
+  anonymous = bytes(std::strstr(status.text, "\nRssAnon:") ? "\nRssAnon:" : "\nVmRSS:");
+  shared = bytes("\nRssShmem:");
+  files = bytes("\nRssFile:");
+  page_tables = bytes("\nVmPTE:");
+  if (char* at = std::strstr(status.text, "\nNSpid:"))
+    for (at += std::strlen("\nNSpid:"); *at == '\t';) inner_pid = std::strtoul(at + 1, &at, 10);
+}
+
+namespace {
+
+// One entry of the file `smaps`.
+struct Mapping {
+  Mapping() = default;
+
+  explicit Mapping(const char* heading) {
+    unsigned major = 0, minor = 0;
+    int name = 0;
+    std::sscanf(heading, "%llx-%*x %*s %*x %x:%x %llu %n", &address, &major, &minor, &inode, &name);
+    device = u64{major} << 32 | minor;
+    if (name && inode) path = heading + name;
+  }
+
+  void read_field(const char* line) {
+    auto read = [&](std::string_view name, u64& field) {
+      if (*line == name[0] && !std::strncmp(line, name.data(), name.size()))
+        field = std::strtoull(line + name.size(), nullptr, 10) * KiB;
+    };
+    read("Rss:", rss);
+    read("Pss:", pss);
+    read("Pss_Dirty:", dirty_pss);
+    read("Anonymous:", anonymous);
+    read("LazyFree:", lazily_freed);
+  }
+
+  bool is_anonymous_file() const {
+    for (const char* start : {"/memfd:", "/dev/zero", "/SYSV", "[anon_shmem"})
+      if (!path.rfind(start, 0)) return true;
+    return false;
+  }
+
+  u64 share_of(u64 part_of_rss) const { return u64(double(pss) * part_of_rss / rss); }
+
+  unsigned long long address = 0, inode = 0;
+  std::string path;
+  u64 device = 0, rss = 0, pss = 0, anonymous = 0, lazily_freed = 0, dirty_pss = UNLIMITED;
+};
+
+std::set<u64> devices_in_memory(u32 pid) {
+  std::set<u64> devices;
+  for_each_line(process_folder(pid) + "/mountinfo", [&](char* line) {
+    unsigned major = 0, minor = 0;
+    bool is_memory = std::strstr(line, " - tmpfs ") || std::strstr(line, " - ramfs ");
+    if (is_memory && std::sscanf(line, "%*s %*s %u:%u", &major, &minor) == 2)
+      devices.insert(u64{major} << 32 | minor);
+  });
+  return devices;
+}
+
+}  // namespace
 
 Mappings::Mappings(u32 pid, const std::function<bool(u64)>& is_pool) {
-  for_each_line(process_folder(pid) + "/mountinfo", [&](char* line) {
-    char device[32];
-    if (std::strstr(line, " - tmpfs ") && std::sscanf(line, "%*s %*s %31s", device) == 1)
-      add_memory_device(device);
-  });
-  for_each_line(process_folder(pid) + "/smaps", [&](char* line) {
-    if (*line >= 'A' && *line <= 'Z') return read_field(line);
-    add_mapping(is_pool);
-    char device[32];
-    int name = 0;
-    unsigned long long address = 0, inode = 0;
-    std::sscanf(line, "%llx-%*x %*s %*x %31s %llu %n", &address, device, &inode, &name);
-    last_ = {address, name && inode ? line + name : "", name ? device : ""};
-  });
-  add_mapping(is_pool);
-}
-
-void Mappings::add_memory_device(const char* decimal) {
-  unsigned major = 0, minor = 0;
-  char hex[32];
-  std::sscanf(decimal, "%u:%u", &major, &minor);
-  std::snprintf(hex, sizeof hex, "%02x:%02x", major, minor);
-  memory_devices_.insert(hex);
-}
-
-void Mappings::read_field(const char* line) {
-  auto read = [&](std::string_view name, u64& field) {
-    if (!std::strncmp(line, name.data(), name.size()))
-      field = std::strtoull(line + name.size(), nullptr, 10) * KiB;
+  std::set<u64> in_memory = devices_in_memory(pid);
+  auto add = [&](const Mapping& each) {
+    if (each.is_anonymous_file()) anonymous_files.insert(each.path);
+    if (!each.rss) return;
+    anonymous_rss += each.anonymous;
+    if (each.path.empty()) {
+      bool ours = is_pool(each.address);
+      (ours ? pool : other) += each.pss;
+      if (ours) pool_rss += each.rss;
+      lazily_freed += each.share_of(each.lazily_freed);
+      anonymous += minus(each.pss, each.share_of(each.lazily_freed));
+    } else if (each.is_anonymous_file() || in_memory.count(each.device)) {
+      u64 copies = each.share_of(each.anonymous);
+      shared += each.pss - copies;
+      other += copies;
+      anonymous += copies;
+    } else {
+      u64 written = each.dirty_pss == UNLIMITED ? each.share_of(each.anonymous)  // before Linux 6.0
+                                                : std::min(each.anonymous, each.dirty_pss);
+      anonymous += written;
+      mapped_files += each.pss;
+      files[each.path].resident += each.pss;
+      files[each.path].written += written;
+    }
   };
-  if (*line == 'R') read("Rss:", last_.rss);
-  if (*line == 'A') read("Anonymous:", last_.anonymous);
-  if (*line == 'P') {
-    read("Pss:", last_.pss);
-    read("Pss_Dirty:", last_.dirty_pss);
-  }
-}
-
-bool Mappings::is_shared_memory(const Mapping& each) const {
-  for (const char* start : {"/memfd:", "/dev/zero", "/SYSV", "[anon_shmem"})
-    if (!each.path.rfind(start, 0)) return each.anonymous < each.rss;
-  return memory_devices_.count(each.device);
-}
-
-void Mappings::add_mapping(const std::function<bool(u64)>& is_pool) {
-  const Mapping& each = last_;
-  if (!each.rss) return;
-  private_rss += each.anonymous;
-  if (each.path.empty() && is_pool(each.address)) {
-    pool += each.pss;
-    unreclaimable += each.pss;
-    pool_rss += each.rss;
-  } else if (each.path.empty()) {
-    other += each.pss;
-    unreclaimable += each.pss;
-  } else if (is_shared_memory(each)) {
-    shared += each.pss;
-    unreclaimable += each.pss;
-    shared_rss += each.rss - each.anonymous;
-  } else {
-    // A page of a private mapping that has been written, as a tuned weight is, is a copy.
-    u64 share = u64(double(each.pss) * each.anonymous / each.rss);  // before Linux 6.0
-    unreclaimable += each.dirty_pss == UNLIMITED ? share : std::min(each.anonymous, each.dirty_pss);
-    mapped_files += each.pss;
-    files[each.path] += each.pss;
-  }
-}
-
-bool maps_anonymous_file(u32 pid, u64 inode) {
-  bool found = false;
-  std::string number = " " + std::to_string(inode) + " ";
-  for_each_line(process_folder(pid) + "/maps", [&](char* line) {
-    found |= std::strstr(line, number.c_str()) && std::strstr(line, "/memfd:");
+  Mapping last;
+  for_each_line(process_folder(pid) + "/smaps", [&](char* line) {
+    is_readable = true;
+    if (*line >= 'A' && *line <= 'Z') return last.read_field(line);
+    add(last);
+    last = Mapping(line);
   });
-  return found;
-}
-
-std::vector<u32> children_of(u32 pid) {
-  std::vector<u32> children;
-  std::string tasks = process_folder(pid) + "/task/";
-  DIR* folder = opendir(tasks.c_str());
-  while (dirent* task = folder ? readdir(folder) : nullptr) {
-    if (*task->d_name == '.') continue;
-    FileText<4 * KiB> list((tasks + task->d_name).c_str(), "/children");
-    for (char* at = list.text; u32 child = std::strtoul(at, &at, 10);) children.push_back(child);
-  }
-  if (folder) closedir(folder);
-  return children;
-}
-
-bool runs_python(u32 pid) {
-  char path[KiB] = "";
-  if (readlink((process_folder(pid) + "/exe").c_str(), path, sizeof path - 1) < 0) return false;
-  const char* name = std::strrchr(path, '/');
-  return name && !std::strncmp(name, "/python", 7);
+  add(last);
 }
 
 }  // namespace dm

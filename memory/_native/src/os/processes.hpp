@@ -1,7 +1,5 @@
-// What /proc says about a process: its mappings, its cheap counters and its children.
+// What /proc says about a process: its counters and its mappings.
 #pragma once
-
-#include <dirent.h>
 
 #include <functional>
 #include <map>
@@ -15,52 +13,65 @@ namespace dm {
 
 inline std::string process_folder(u32 pid) { return "/proc/" + std::to_string(pid); }
 
-std::string process_command(u32 pid);
+// As /proc numbers this process, which in a PID namespace is not `getpid()`. 0 if it does not.
+u32 own_pid_in_proc();
 
-// These cost the kernel no walk of the page tables.
-struct ProcessCounters {
-  explicit ProcessCounters(u32 pid);
+// These need no descriptor. They tell apart the mounts of /proc, and the PID namespaces.
+u64 proc_mount();
+u64 pid_namespace(const std::string& folder = "/proc/self");
+
+// Its command's name, or for Python its script's.
+std::string process_name(u32 pid);
+
+// gVisor gives no process its share of a page: all its figures are RSS.
+bool is_gvisor();
+
+// From its file `stat`. A process that is gone has the state 0.
+struct ProcessState {
+  ProcessState() = default;
+  explicit ProcessState(u32 pid);
 
   bool is_stopped() const { return state == 'T' || state == 't'; }
-  bool has_ended() const { return !private_rss && !file_rss; }
 
-  u64 private_rss, file_rss, faults;  // shared memory counts as a file
-  double started;                     // seconds after boot
-  bool has_executed;
   char state = 0;
+  u32 parent = 0, threads = 0;
+  bool has_executed = true;
+  u64 faults = 0;
+  u64 started = 0;  // with the pid, it names the process for good
+  u64 stack = 0;    // an address, which changes at an exec
 };
 
-// A process's memory by kind. PSS gives each page in equal shares to those who map it.
-class Mappings {
- public:
+// With those from its file `status`. They cost the kernel no walk of the page tables.
+struct ProcessCounters : ProcessState {
+  ProcessCounters() = default;
+  explicit ProcessCounters(u32 pid);
+
+  bool has_ended() const { return !state || ((state == 'Z' || state == 'X') && threads <= 1); }
+
+  u64 size = 0, anonymous = 0, shared = 0, files = 0, page_tables = 0;  // bytes, as RSS counts them
+  u32 inner_pid = 0;                                                   // what its `getpid()` gives
+};
+
+// A process's memory by kind. PSS gives each page in equal shares to those who map it. Reading it
+// costs a few milliseconds, and about five more for each GiB.
+struct Mappings {
+  struct File {
+    u64 resident = 0, written = 0;  // a private mapping's written pages are copies
+  };
+
+  Mappings() = default;
   // `is_pool(address)` tells the pool's own mappings.
   Mappings(u32 pid, const std::function<bool(u64)>& is_pool);
 
+  u64 unreclaimable() const { return anonymous + shared; }
+
+  bool is_readable = false;
   u64 pool = 0, shared = 0, mapped_files = 0, other = 0;  // PSS
-  u64 unreclaimable = 0;  // all but the pages that the kernel can read from a file again
-  u64 pool_rss = 0, private_rss = 0, shared_rss = 0;
-  std::map<std::string, u64> files;
-
- private:
-  struct Mapping {
-    u64 address = 0;
-    std::string path, device;
-    u64 rss = 0, pss = 0, anonymous = 0, dirty_pss = UNLIMITED;
-  };
-
-  void add_memory_device(const char* decimal);
-  void read_field(const char* line);
-  bool is_shared_memory(const Mapping& each) const;
-  void add_mapping(const std::function<bool(u64)>& is_pool);
-
-  Mapping last_;
-  std::set<std::string> memory_devices_;
+  u64 anonymous = 0;  // the PSS of what is in no file, and was not given back with MADV_FREE
+  u64 lazily_freed = 0;
+  u64 pool_rss = 0, anonymous_rss = 0;
+  std::map<std::string, File> files;
+  std::set<std::string> anonymous_files;  // the paths of its memfds
 };
-
-bool maps_anonymous_file(u32 pid, u64 inode);
-std::vector<u32> children_of(u32 pid);
-bool runs_python(u32 pid);
-
-inline double seconds_since_boot() { return std::atof(FileText<>("/proc/uptime").text); }
 
 }  // namespace dm

@@ -13,8 +13,8 @@ SharedFile::~SharedFile() {
   replace_descriptor(-1);
 }
 
-int SharedFile::create() {
-  int made = memfd_create("device-memory", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+int SharedFile::create(const char* name) {
+  int made = memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING);
   if (made < 0) return -1;
   if (fchmod(made, S_IRUSR | S_IWUSR))
     report_failure("fchmod", "only /proc keeps other users from a shared file");

@@ -20,7 +20,7 @@ class SharedFile {
   ~SharedFile();
 
   // Like all that follow, it leaves the cause of a failure in errno.
-  static int create();
+  static int create(const char* name = "device-memory");
 
   // Unlike `dup`, it makes a new open file description, which has locks of its own.
   static int reopen(int descriptor);

@@ -8,9 +8,10 @@ void report_failure(const char* call, const char* effect) {
   static std::atomic<u64> reported{0};
   u64 bit = u64{1} << hash_bits(std::hash<std::string_view>()(call), 6);
   int cause = errno;
-  if (!(reported.fetch_or(bit) & bit))
-    dprintf(STDERR_FILENO, "memory: warning: %s failed, so %s: %s\n", call, effect,
-            std::strerror(cause));
+  if (!(reported.fetch_or(bit) & bit) &&
+      dprintf(STDERR_FILENO, "memory: warning: %s failed, so %s: %s\n", call, effect,
+              std::strerror(cause)) < 0)
+    reported &= ~bit;  // this thread has no standard error
   errno = cause;
 }
 
@@ -65,6 +66,17 @@ bool is_resident(u64 address) {
   return !mincore(pointer(round_down(address, SYSTEM_PAGE)), SYSTEM_PAGE, &flags) && flags & 1;
 }
 
+u64 resident_part(Range pages) {
+  unsigned char flags[4 * KiB];
+  u64 count = 0;
+  for (u64 at = pages.from, size; at < pages.to; at += size) {
+    size = std::min(pages.to - at, sizeof flags * SYSTEM_PAGE);
+    if (mincore(pointer(at), size, flags)) continue;
+    for (u64 i = 0, end = size / SYSTEM_PAGE; i < end; ++i) count += flags[i] & 1;
+  }
+  return count * SYSTEM_PAGE;
+}
+
 void prepare_to_read(Range range) {
   constexpr int POPULATE_READ = 22;  // Linux 5.14; older C libraries lack the name
   advise(range, POPULATE_READ);
@@ -96,7 +108,7 @@ u64 parse_number(const char* text, u64 otherwise) {
 u64 number_after(const char* text, const char* key) {
   const char* found = std::strstr(text, key);
   if (found) found += std::strlen(key);
-  return found ? parse_number(found + std::strspn(found, " "), 0) : 0;
+  return found ? parse_number(found + std::strspn(found, " \t"), 0) : 0;
 }
 
 const bool STRICT_OVERCOMMIT = FileText<>("/proc/sys/vm/overcommit_memory").text[0] == '2';

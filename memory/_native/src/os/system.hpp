@@ -49,6 +49,7 @@ void advise_huge_pages(Range range, bool wanted);
 // Gives whole pages back, and leaves them reading as zero.
 void discard_pages(Range range);
 bool is_resident(u64 address);
+u64 resident_part(Range pages);
 
 // Spares a fault for each untouched page that is about to be read. They stay without memory.
 void prepare_to_read(Range range);
@@ -82,7 +83,7 @@ void trim_malloc();
 // The whole number at the start of `text`, which a space or the end must follow.
 u64 parse_number(const char* text, u64 otherwise);
 
-// The number that follows `key` and any spaces, or 0.
+// The number that follows `key` and any blanks, or 0.
 u64 number_after(const char* text, const char* key);
 
 extern const bool STRICT_OVERCOMMIT;

@@ -1,6 +1,29 @@
 #include "os/thread.hpp"
 
+#include <sched.h>
+
+#include "os/system.hpp"
+
 namespace dm {
+
+bool separate_descriptors([[maybe_unused]] int kept) {
+#ifdef __SANITIZE_THREAD__  // which takes equal numbers for one file
+  return false;
+#else
+  constexpr long CLOSE_RANGE = 436, UNSHARE = 2;  // Linux 5.9; older C libraries lack the names
+  if (syscall(CLOSE_RANGE, kept, ~0u, UNSHARE)) {
+    if (unshare(CLONE_FILES)) return false;
+    // The table is as large as it has to be. One is closed first, to leave room for the file.
+    close(kept);
+    u64 size = number_after(FileText<4 * KiB>("/proc/thread-self/status").text, "FDSize:");
+    for (u64 each = kept; each < std::max<u64>(size, 1024); ++each) close(each);
+  }
+  // So that no file of ours gets the number of standard error.
+  for (int next = kept; next >= 0 && next < STDERR_FILENO + 1; ++next)
+    if (open("/dev/null", O_RDONLY) < 0) break;
+  return true;
+#endif
+}
 
 bool Budget::has_time() {
   double before = std::exchange(counted_until_, seconds_now());

@@ -23,6 +23,11 @@ class Budget {
   double share_, most_, left_, counted_until_ = seconds_now();
 };
 
+// Gives the calling thread a table of descriptors to itself, with those below `kept` still open. A
+// program may close any descriptor and reuse its number, so files that a background thread opens
+// are not safe in the program's table. False if the system refuses.
+bool separate_descriptors(int kept);
+
 // Its owner has a mutex that guards `start` and `stop`.
 class BackgroundThread {
  public:

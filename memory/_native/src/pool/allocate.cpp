@@ -91,12 +91,26 @@ DM_SLOW_PATH static void free_guarded(Block* b) {
   tidy_after_free(pool);
 }
 
+DM_SLOW_PATH static void free_with_pages(Block* b) {
+  Pool& pool = *b->pool;
+  Range pages = b->range().inner(pool.page_size);
+  {
+    LockWithNodes lock(pool);
+    end_use(lock, b);
+    b = return_to_cache(lock, b);
+    b = lock ? begin_purge(lock, b, pages) : nullptr;
+  }
+  if (b) decommit(b);
+  tidy_after_free(pool);
+}
+
 DM_FAST_PATH void free_block(Block* b) {
   Pool& pool = *b->pool;
   if (!pool.heaps) return free_uncached(b);
   pool.freed_sizes.add(b->size);
   scrub(b);
   if (DM_OBSERVED(pool.guard)) return free_guarded(b);
+  if (outlived_a_fork(b)) return free_with_pages(b);
   AfterFree after;
   {
     Lock lock(pool);

@@ -51,6 +51,13 @@ class AfterFree {
 
 void tidy_after_free(Pool& pool);
 
+// Whether a fork may still have a block's pages. Writing to them again would then copy them, which
+// takes new memory behind the job's back.
+inline bool outlived_a_fork(const Block* b) {
+  return b->born_at != process.forks && b->size >= 4 * SYSTEM_PAGE &&
+         b->pool->source->pages_on_demand;
+}
+
 // For a block that is live or pending.
 void free_block(Block* b);
 

@@ -48,7 +48,10 @@ struct Block {
       u64 cleared;  // see zeros.hpp
     } use;
   };
-  u32 freed_at;  // a wholly free segment: its pool's `fences` when it became so
+  union {
+    u32 freed_at;  // a wholly free segment: its pool's `fences` when it became so
+    u32 born_at;   // a block in use: the process's `forks` when it became so
+  };
   u16 position;  // in its chunk of nodes
   State state;
   SizeClass size_class : 2;

@@ -167,6 +167,7 @@ inline Block* return_to_cache(Lock& lock, Block* b) {
 inline Block* make_live(Lock& lock, Block* b, const Charge& charge) {
   set_state(lock, b, State::Live);
   b->use = {charge, 0};
+  b->born_at = process.forks;
   if (b->pool->poisons) {
     unpoison(b->range());
     poison({b->address + charge.nbytes, b->end()});

@@ -26,7 +26,7 @@ struct Garbage {
 // Something that a journal has to describe before an event may refer to it.
 struct Noted {
   u32 id = 0;
-  mutable std::atomic<u32> noted_in{0};  // the epoch of the journal that has it
+  mutable std::atomic<u32> noted_in{0};  // the epoch of the channels that have it
 };
 
 // It lives for as long as a block, an event or the recorder's cache refers to it.

@@ -60,7 +60,8 @@ inline void count_in_job(const Block* b, u64 change) {
   Backing backing = b->pool->ledger->memory == Memory::Shared ? SHARED_PAGES
                     : HostPages::holds(b->address)            ? HOST_PAGES
                                                               : OTHER_PRIVATE;
-  process.host_figures->committed[backing] += change;
+  for (HostFigures** each = process.host_figures; *each; ++each)
+    (*each)->committed[backing] += change;
 }
 
 // The caller then gives the block a state that is committed, or one that is not.

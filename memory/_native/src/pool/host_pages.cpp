@@ -1,5 +1,7 @@
 #include "pool/host_pages.hpp"
 
+#include "pool/process.hpp"
+
 namespace dm {
 
 //  Of all such sources.
@@ -40,6 +42,18 @@ void HostPages::close(Range range) {
 bool HostPages::holds(u64 address) {
   auto* entry = is_mapped.find(address);
   return entry && *entry;
+}
+
+void HostPages::for_each_range(const std::function<void(Range)>& visit) {
+  Range run;
+  is_mapped.for_each([&](u64 granule) {
+    if (granule != run.to) {
+      if (run.size()) visit(run);
+      run.from = granule;
+    }
+    run.to = granule + GRANULE;
+  });
+  if (run.size()) visit(run);
 }
 
 Segment HostPages::reserve(u64 least, u64 wanted) {
@@ -155,6 +169,7 @@ void HostPages::apply_option(Range range) const {
 void HostPages::mark(Range granules, bool mapped) {
   for (u64 at = granules.from; at < granules.to; at += GRANULE)
     if (auto* entry = is_mapped.find_or_add(at)) entry->store(mapped, std::memory_order_relaxed);
+  if (Gate* gate = process.gate) gate->note_mappings();
 }
 
 u8 HostPages::flags_of(u64 granule) {

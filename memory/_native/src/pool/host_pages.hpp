@@ -1,6 +1,8 @@
 // The page source of the cpu place: private anonymous memory.
 #pragma once
 
+#include <functional>
+
 #include "os/address_map.hpp"
 #include "pool/page_source.hpp"
 
@@ -25,6 +27,9 @@ class HostPages final : public PageSource {
 
   // Whether an address lies in a range that any such source has mapped.
   static bool holds(u64 address);
+  // All those ranges, from the lowest.
+  static void for_each_range(const std::function<void(Range)>& visit);
+
   Segment reserve(u64 least, u64 wanted) override;
 
   // Linux fills a gap in the address space from its top. So a new segment is put at the bottom of a

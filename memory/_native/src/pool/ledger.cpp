@@ -112,7 +112,7 @@ void set_gate(Gate* gate) {
   process.gate = gate;
   for (Ledger* each = process.ledgers; each; each = each->next)
     if (each->memory != Memory::Device && !std::exchange(each->in_job, true))
-      process.host_figures->allocated += each->allocated.current;
+      count_allocated_in_jobs(each->allocated.current);
 }
 
 void close_accounts(const Tag* tag) {

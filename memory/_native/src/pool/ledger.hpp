@@ -151,7 +151,7 @@ struct Ledger : Noted {
   void add_charge(const Charge& charge) {
     allocated.add(charge.nbytes);
     ++allocations;
-    if (DM_OBSERVED(in_job)) process.host_figures->allocated += charge.nbytes;
+    if (DM_OBSERVED(in_job)) count_allocated_in_jobs(charge.nbytes);
     if (!DM_OBSERVED(charge.tags)) return;
     for (const Tag* tag : charge.tags->tags) {
       Account& account = accounts[tag];
@@ -164,7 +164,7 @@ struct Ledger : Noted {
   void remove_charge(const Charge& charge) {
     allocated.subtract(charge.nbytes);
     ++frees;
-    if (DM_OBSERVED(in_job)) process.host_figures->allocated -= charge.nbytes;
+    if (DM_OBSERVED(in_job)) count_allocated_in_jobs(-charge.nbytes);
     if (!DM_OBSERVED(charge.tags)) return;
     for (const Tag* tag : charge.tags->tags) accounts[tag].current -= charge.nbytes;
   }

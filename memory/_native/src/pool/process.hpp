@@ -19,7 +19,7 @@ class Gate {
  public:
   struct Claim {
     u64 nbytes = 0;
-    void *table = nullptr, *row = nullptr;  // the gate's own
+    void* state = nullptr;  // the gate's own
   };
 
   // These are called with no lock held. A claim that is granted lasts until its pages are counted.
@@ -28,6 +28,9 @@ class Gate {
   // If it has refused this thread's last claim: its limit, and what to say beside that.
   virtual bool explain(u64& limit, std::string& details) = 0;
   virtual u64 headroom() = 0;
+  virtual bool is_past_soft_limit() { return false; }
+  // HostPages has mapped or unmapped a range.
+  virtual void note_mappings() {}
 };
 
 // Where events go. The recorder is one.
@@ -49,14 +52,18 @@ struct HostFigures {
   std::atomic<u64> allocated, committed[BACKINGS];
 };
 
+constexpr int MOST_JOBS = 4;  // one inside the other
+
 struct Process {
   // Reading a thread-local in a shared library is a call, which the first spares most programs.
   std::atomic<bool> tags_in_use{false};
   std::atomic<int> stack_users{0};  // recordings and debugged places
-  std::atomic<int> listeners{0};    // rings and journals
+  std::atomic<int> listeners{0};    // rings and channels
   Sink* sink = nullptr;             // set once, and there whenever those two are not 0
   std::atomic<Gate*> gate{nullptr};
-  HostFigures* host_figures = &own_figures;  // it changes under AllLocks
+  // One for each job, or else `own_figures`, and then null. They change under AllLocks.
+  HostFigures* host_figures[MOST_JOBS + 1] = {&own_figures};
+  u32 forks = 0;  // that it has made or come from, in a job. It changes under AllLocks.
   // The tags that are open in the calling thread's `contextvars` context.
   const TagSet* (*open_tags)() = []() -> const TagSet* { return nullptr; };
 
@@ -68,6 +75,11 @@ struct Process {
 };
 
 extern Process process;
+
+// With a place's lock held. `change` may wrap round, to subtract.
+inline void count_allocated_in_jobs(u64 change) {
+  for (HostFigures** each = process.host_figures; *each; ++each) (*each)->allocated += change;
+}
 
 // What this thread's requests are charged to, in place of the tags that its context has open.
 extern __thread const TagSet* thread_tags;

@@ -23,24 +23,6 @@ Capture::~Capture() {
   for (u64 i = 0; i < event_count; ++i) destroy_references(event(i).charge);
 }
 
-void Capture::join_small_blocks(u64 most) {
-  for (u64 size = 4 * KiB; block_count > most && size <= GiB; size *= 4) {
-    u64 kept = 0;
-    for (u64 i = 0; i < block_count; ++i) {
-      BlockCopy &next = (*blocks_)[i], &last = (*blocks_)[minus(kept, 1)];
-      if (next.starts_segment || last.size + next.size > size) {
-        (*blocks_)[kept++] = next;
-        continue;
-      }
-      if (!last.charge.nbytes) std::swap(last.charge, next.charge);
-      last.size += next.size;
-      last.charge.nbytes += next.charge.nbytes;
-      destroy_references(next.charge);
-    }
-    block_count = kept;
-  }
-}
-
 bool Capture::begin_if_room(Ring* ring, bool stop) {
   AllLocks all;
   u64 most = 0;  // the nodes, and for each slot in a slab, itself and the gap before it

@@ -25,9 +25,6 @@ class Capture final : NodeReader {
   Capture(const std::vector<Ledger*>& ledgers, Ring* ring, bool stop);
   ~Capture();
 
-  // A joined block has the requested bytes of all its parts, and the owner of the first.
-  void join_small_blocks(u64 most);
-
   // By segment, and in each by address.
   const BlockCopy& block(u64 i) const { return (*blocks_)[i]; }
   const Event& event(u64 i) const { return (*events_)[i]; }

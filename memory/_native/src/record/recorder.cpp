@@ -12,13 +12,13 @@ class Recorder final : public Sink {
     // Another place's event may have overtaken it, and readers count on the order.
     event.time_ns = last_time_ns_ = std::max(event.time_ns, last_time_ns_);
     for (Ring* ring = rings; ring; ring = ring->next) ring->push(lock, event);
-    if (journal_epoch) journal.push(lock, event);
+    if (channels.is_open()) channels.push(lock, event);
   }
 
   Stack* current_stack() override { return dm::current_stack(); }
 
   void introduce(const Ledger& ledger, const Charge& charge) override {
-    if (journal_epoch) journal.introduce(ledger, charge);
+    if (channels.is_open()) channels.introduce(ledger, charge);
   }
 
   void before_refusal() override {

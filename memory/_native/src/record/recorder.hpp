@@ -1,8 +1,9 @@
-// The pools' sink: it passes each event on to the rings and the journal.
+// The pools' sink: it passes each event on to the rings of `record()` and the channels of
+// `run --record`.
 #pragma once
 
 #include "record/census.hpp"
-#include "record/journal.hpp"
+#include "record/channel_writer.hpp"
 
 namespace dm {
 

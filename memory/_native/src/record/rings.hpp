@@ -5,7 +5,7 @@
 
 namespace dm {
 
-// Guards the rings and the journal's place in its chunk. It is taken under a place's lock, and the
+// Guards the rings and the writing end of the channels. It is taken under a place's lock, and the
 // same rules hold for it.
 extern Mutex events_mutex;
 using EventsLock = std::lock_guard<Mutex>;

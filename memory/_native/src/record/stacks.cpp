@@ -14,8 +14,10 @@ void InternedStack::destroy() {
   if (drop_unless_last()) return;
   std::unique_lock<std::mutex> guard(stacks.mutex);
   if (--references) return;
-  stacks.by_text.erase(text);
-  stacks.bytes -= text.size();
+  if (id > stacks.forgotten) {
+    stacks.by_text.erase(text);
+    stacks.bytes -= text.size();
+  }
   delete this;
   // malloc would keep the memory of a recording that has ended.
   if (process.stack_users || stacks.most_bytes - stacks.bytes < 8 * MiB + stacks.bytes) return;
@@ -69,6 +71,16 @@ void cache_stack(u64 key, Stack* stack) {
     return stacks.cached_keys.pop_back();
   }
   stacks.cached_bytes += add_reference(stack)->text.size() + KiB;
+}
+
+u32 forget_stacks() {
+  std::lock_guard<std::mutex> guard(stacks.mutex);
+  // Not destroyed: in a forked child, that would copy the pages that they lie on.
+  new (&stacks.by_text) decltype(stacks.by_text);
+  new (&stacks.by_caller) decltype(stacks.by_caller);
+  new (&stacks.cached_keys) decltype(stacks.cached_keys);
+  stacks.bytes = stacks.most_bytes = stacks.cached_bytes = 0;
+  return stacks.forgotten = stacks.made;
 }
 
 void end_stack_use() {

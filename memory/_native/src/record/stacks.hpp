@@ -17,7 +17,7 @@ struct StackTable {
   std::mutex mutex;  // guards the fields below, and a stack's way to and from no references
   std::unordered_map<std::string_view, Stack*> by_text;
   u64 bytes = 0, most_bytes = 0;
-  u32 made = 0;
+  u32 made = 0, forgotten = 0;  // ids: the last, and the last that is in no table
   // Putting frames into words takes microseconds, so recent callers are remembered by their hash.
   std::unordered_map<u64, Stack*> by_caller;
   std::deque<u64> cached_keys;  // the oldest first
@@ -34,5 +34,9 @@ Stack* find_cached_stack(u64 key);
 
 void cache_stack(u64 key, Stack* stack);
 void end_stack_use();
+
+// From now on a caller gets a new stack, so a block's stack tells whether it is from before. Gives
+// the last of the old ids.
+u32 forget_stacks();
 
 }  // namespace dm

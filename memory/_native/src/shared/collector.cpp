@@ -23,6 +23,8 @@ void collect_shared(bool at_caches) try {
 
 class Collector final : public Chore {
  public:
+  Collector() : Chore(true) {}
+
   void start() {
     if (SharingLock lock(sharing_mutex); attachments.empty() || std::exchange(is_due_, true))
       return;

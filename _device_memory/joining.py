@@ -1,0 +1,58 @@
+"""In a Python below a job: it joins when it first imports NumPy, torch or the library.
+
+Until then it pays nothing, and the job counts it from outside.
+"""
+
+import atexit
+import os
+import sys
+from importlib.machinery import SourceFileLoader
+
+from _device_memory import ROOT
+from _device_memory.own_modules import own_modules
+
+_IMPORTING = "memory._importing"
+
+
+class _State:
+    has_tried = False
+    finish = None  # what a member does at exit
+
+
+def wait_for_imports() -> None:
+    if _IMPORTING in sys.modules:  # Python may read a .pth file twice
+        return
+    importing = sys.modules[_IMPORTING] = type(sys)(_IMPORTING)
+    importing.__file__ = os.path.join(ROOT, "memory", "_importing.py")
+    SourceFileLoader(_IMPORTING, importing.__file__).exec_module(importing)
+    importing.call_inside(own_modules)
+    importing.when_imported("numpy", _join)
+    importing.when_imported("torch", _join)
+    importing.when_imported("memory", _join_if_ours)
+    atexit.register(_finish)  # now, so that it runs after the program's own
+
+
+def stay_out() -> None:
+    _State.has_tried = True
+
+
+def _join_if_ours() -> None:
+    if not own_modules.has_displaced("memory"):
+        _join()
+
+
+def _join() -> None:
+    if _State.has_tried:
+        return
+    _State.has_tried = True
+    try:
+        from memory.job import descendant
+    except ImportError:  # it was built for another Python, or lacks a dependency here
+        return
+    _State.finish = descendant.join()  # type: ignore[assignment]
+
+
+def _finish() -> None:
+    if _State.finish is not None:
+        with own_modules:
+            _State.finish()

@@ -1,0 +1,142 @@
+// The claim that a pool makes before it commits pages.
+//
+// Most are granted from the table alone. One that may not fit asks the watch for ever better
+// figures, so a stale figure can cost time, but never causes a refusal.
+#include "job/member.hpp"
+#include "pool/purge.hpp"
+
+namespace dm {
+
+namespace {
+
+constexpr u64 LARGE_CLAIM = 16 * MiB;  // a look costs little beside the faults of so many pages
+
+// One more than the position of the job whose limit has refused this thread's last claim, or 0.
+__thread std::size_t refused_by = 0;
+
+// A claim is entered before the rows are added up, so of two at once at least one sees the other.
+// Gives the shortage, and leaves the claim entered if there is none.
+u64 try_claim(const JobLink& link, u64 nbytes, u64 doubt) {
+  JobTable& table = link.table();
+  link.row().claimed += nbytes;
+  u64 claimed = table.claimed();  // before `granted`, into which a claim turns
+  u64 shortage = minus(claimed + table.estimate() + doubt, table.level(LIMIT));
+  if (shortage) link.row().claimed -= nbytes;
+  return shortage;
+}
+
+// Whether the job may have grown so much since the last look that it matters to this claim.
+bool needs_look(JobTable& table, u64 nbytes) {
+  u64 limit = table.level(LIMIT);
+  if (limit == UNLIMITED) return false;
+  u64 unseen = minus(table.granted, table.granted_at_look) + nbytes;
+  return nbytes >= LARGE_CLAIM || 4 * unseen > minus(limit, table.estimate()) ||
+         seconds_now() > table.looked_at + 0.5;
+}
+
+bool make_room(Pool& pool, const JobLink& link, u64 nbytes) {
+  JobTable& table = link.table();
+  if (needs_look(table, nbytes)) link.ask(LOOK);
+  u64 shortage = try_claim(link, nbytes, table.doubt);
+  if (!shortage) return true;
+  if (shortage > table.doubt && pool.heaps) purge(pool, shortage - table.doubt + GRANULE);
+  link.ask(LOOK);
+  if (!(shortage = try_claim(link, nbytes, table.doubt))) return true;
+  if (shortage <= table.doubt) {
+    link.ask(SAMPLE);
+    if (!try_claim(link, nbytes, 0)) return true;
+  }
+  // Only a job that has no room even without the other claims is full.
+  for (int round = 0; round < 4; ++round) {
+    membership.drop_caches();
+    link.ask(DROP);
+    if (!try_claim(link, nbytes, 0)) return true;
+    if (minus(table.estimate(), table.granted - table.granted_at_look) + nbytes > table.level(LIMIT)) break;
+  }
+  return false;
+}
+
+class JobGate final : public Gate {
+ public:
+  bool claim(Pool& pool, Claim& claim) override {
+    refused_by = 0;
+    if (LinksInUse()->empty()) return true;
+    claim.nbytes = std::min(claim.nbytes, u64{1} << 52);
+    std::size_t granted = 0;
+    LinksInUse* links = nullptr;
+    try {
+      links = new LinksInUse;
+      membership.attend();
+      while (granted < (*links)->size() && make_room(pool, *(**links)[granted], claim.nbytes)) ++granted;
+      if (granted == (*links)->size()) return (claim.state = links);
+      refused_by = granted + 1;
+    } catch (const std::bad_alloc&) {
+    }
+    while (granted--) (**links)[granted]->row().claimed -= claim.nbytes;
+    delete links;
+    return false;
+  }
+
+  void end_claim(const Claim& claim) override {
+    std::unique_ptr<LinksInUse> links(static_cast<LinksInUse*>(claim.state));
+    if (!links) return;
+    for (auto& link : **links) {
+      link->area->granted += claim.nbytes;
+      link->table().granted += claim.nbytes;
+      link->row().claimed -= claim.nbytes;
+    }
+    for (auto& link : **links) look_if_notable(*link, claim.nbytes);
+  }
+
+  bool explain(u64& limit, std::string& details) override {
+    LinksInUse links;
+    std::size_t number = std::exchange(refused_by, 0);
+    if (!number || number > links->size()) return false;
+    JobTable& table = (*links)[number - 1]->table();
+    limit = table.level(LIMIT);
+    details = table.details.read();
+    return true;
+  }
+
+  u64 headroom() override {
+    constexpr u64 SLACK = 4 * MiB;  // a pool commits a little more than it is asked for
+    LinksInUse links;
+    u64 room = UNLIMITED;
+    for (auto& link : *links) {
+      JobTable& table = link->table();
+      if (table.level(LIMIT) == UNLIMITED) continue;
+      link->ask(SAMPLE);
+      u64 limit = table.level(LIMIT);
+      if (limit != UNLIMITED)
+        room = std::min(room, minus(limit + membership.cached_in(*link), table.estimate() + SLACK));
+    }
+    return room;
+  }
+
+  bool is_past_soft_limit() override {
+    LinksInUse links;
+    return std::any_of(links->begin(), links->end(),
+                       [](auto& link) { return link->table().is_past_soft_limit.load(); });
+  }
+
+  void note_mappings() override { membership.publish_ranges(); }
+
+ private:
+  // So that a short peak is seen, and the soft limit is known to be passed as soon as it is.
+  static void look_if_notable(const JobLink& link, u64 nbytes) try {
+    JobTable& table = link.table();
+    u64 used = table.estimate();
+    bool is_peak = nbytes >= LARGE_CLAIM && used > table.peak + table.peak / 100 && table.is_watched();
+    if (is_peak || (!table.is_past_soft_limit && used > table.level(SOFT_LIMIT))) link.ask(LOOK);
+  } catch (const std::bad_alloc&) {
+  }
+};
+
+}  // namespace
+
+void open_job_gate() {
+  static JobGate gate;
+  set_gate(&gate);
+}
+
+}  // namespace dm

@@ -1,0 +1,223 @@
+#include "job/watch.hpp"
+
+#include "os/text.hpp"
+
+namespace dm {
+
+static double thread_seconds() {
+  timespec time;
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return time.tv_sec + time.tv_nsec / 1e9;
+}
+
+int Watch::start(const Settings& settings) {
+  settings_ = settings;
+  has_standard_error_ = fcntl(STDERR_FILENO, F_GETFD) >= 0;
+  if (!thread_.start(run, this)) return errno;
+  while (!has_started_) sleep_while(has_started_, 0, 1);
+  if (error_) thread_.stop();
+  return error_;
+}
+
+void Watch::stop(u32 killed) {
+  if (!file || is_stopping_) return;
+  killed_ = killed;
+  is_stopping_ = true;
+  ++file->table().asked;
+  wake_all_processes(file->table().asked);
+  thread_.stop();
+}
+
+void Watch::set_command(u32 pid, int signal) {
+  soft_signal_ = signal;
+  command_ = pid;
+  ++file->table().asked;
+  wake_all_processes(file->table().asked);
+}
+
+void* Watch::run(void* self) {
+  Watch& watch = *static_cast<Watch*>(self);
+  // It keeps standard error as it is now, so a warning cannot land in a later file of that number.
+  if (separate_descriptors(STDERR_FILENO + 1)) {
+    int nothing = open("/dev/null", O_RDONLY);
+    for (int each = 0; each < STDERR_FILENO + !watch.has_standard_error_; ++each) dup2(nothing, each);
+  }
+  try {
+    watch.found_and_serve();
+  } catch (const std::bad_alloc&) {  // the members go on without it
+    if (!watch.has_started_) watch.error_ = ENOMEM;
+  }
+  if (watch.file) watch.file->table().alive_at = -JobTable::PATIENCE;
+  watch.has_started_ = 1;
+  wake_one(watch.has_started_);
+  return nullptr;
+}
+
+void Watch::found_and_serve() {
+  int descriptor;
+  if (!(file = JobFile::create(settings_.with_channels, descriptor))) {
+    error_ = errno;
+    if (descriptor >= 0) close(descriptor);
+    return;
+  }
+  JobTable& table = file->table();
+  table.is_supervised = settings_.is_supervised;
+  table.ceilings[LIMIT] = settings_.limit;
+  table.ceilings[SOFT_LIMIT] = settings_.soft_limit;
+  table.settings.write(settings_.for_members);
+  table.hub.start_ns = nanoseconds_now();
+  table.hub.is_open = settings_.with_channels;
+  auto beat = [&] { table.alive_at = seconds_now(); };
+  beat();
+  Door door(table, descriptor);
+  Survey survey(file, beat);
+  survey.look(LOOK, false);
+  remember(survey);
+  address = door.address;
+  has_started_ = 1;
+  wake_one(has_started_);
+
+  for (double due = 0;;) {
+    u32 asked = table.asked;
+    if (is_stopping_) break;
+    beat();
+    if (asked != table.answered || seconds_now() >= due) due = seconds_now() + serve(survey, asked);
+    door.answer([&](u32 pid) { return survey.is_in_job(pid); });
+    sleep_while(table.asked, asked, std::clamp(due - seconds_now(), 0.0, 0.1), true);
+  }
+  survey.look(LOOK);
+  remember(survey);
+  std::lock_guard<std::mutex> held(mutex_);
+  kills_.finish(survey, killed_);
+}
+
+// Gives the seconds until the next look.
+double Watch::serve(Survey& survey, u32 asked) {
+  JobTable& table = file->table();
+  bool was_asked = asked != table.answered;
+  Depth wanted = LOOK;
+  for (Depth each : {LOOK, SAMPLE, DROP}) {
+    if (was_asked && is_later(table.wanted[each], table.answered)) wanted = each;
+    move_on(table.wanted[each], table.answered);
+  }
+
+  double began = thread_seconds();
+  bool searches = was_asked || seconds_now() >= next_search_;
+  survey.look(wanted, searches);
+  if (double cost = thread_seconds() - began; wanted == LOOK) {
+    look_cost_ += (cost - look_cost_) / 8;
+    if (searches) next_search_ = seconds_now() + std::min(400 * cost, 0.5);
+    if (!was_asked) sample_if_due(survey);
+  }
+  warn_if_overgrown(survey);
+  if (survey.check_soft_limit()) ++version_;
+  if (table.is_past_soft_limit && command_)
+    if (int signal = soft_signal_.exchange(0)) kill(command_, signal);
+  if (was_asked) survey.answer(wanted);
+  remember(survey);
+  table.answered = asked;
+  if (was_asked) wake_all_processes(table.answered);
+
+  const JobFigures& now = survey.figures;
+  bool is_close = now.used > std::min({now.limit, now.soft_limit, survey.container().size}) / 4 * 3;
+  return is_close ? std::max(0.02, 100 * look_cost_) : std::max(0.05, 200 * look_cost_);
+}
+
+void Watch::sample_if_due(Survey& survey) {
+  JobTable& table = file->table();
+  const JobFigures& now = survey.figures;
+  // A sample costs less than it did to start a process.
+  routine_.spend(-0.02 * (table.joined - std::exchange(joined_, table.joined)));
+  u64 much = std::max(8 * MiB, now.used / 32);
+  // It waits for growth to pause, since it would be out of date at once.
+  bool has_paused = survey.drift < std::exchange(last_drift_, survey.drift) + much / 8;
+  bool is_wanted = (survey.is_stale || survey.drift > much) && (has_paused || survey.drift > now.used / 2);
+  u64 next = std::min(table.overgrown ? UNLIMITED : now.limit,
+                      table.is_past_soft_limit ? UNLIMITED : now.soft_limit);
+  bool is_urgent = now.used + survey.doubt > next && survey.doubt > much / 2;
+  Budget& budget = is_urgent ? urgent_ : routine_;
+  if (!(is_wanted || is_urgent) || !budget.has_time()) return;
+  double began = thread_seconds();
+  survey.look(SAMPLE);
+  budget.spend(thread_seconds() - began);
+}
+
+void Watch::warn_if_overgrown(Survey& survey) {
+  JobTable& table = file->table();
+  const JobFigures& now = survey.figures;
+  if (table.overgrown || now.used <= now.limit) return;
+  survey.look(DROP);
+  if (now.used <= now.limit) return;
+  table.overgrown = true;
+  if (has_standard_error_)
+    dprintf(STDERR_FILENO, "memory: warning: the job has grown to %s, past its limit of %s.%s\n",
+            format_size(now.used).c_str(), format_size(now.limit).c_str(),
+            now.describe_unrefusable().c_str());
+}
+
+void Watch::remember(Survey& survey) {
+  constexpr u64 NOTABLE = 16 * MiB, MOST_NAMES = 16;
+  const JobFigures& now = survey.figures;
+  std::lock_guard<std::mutex> held(mutex_);
+  u64 kills = kills_.count();
+  kills_.follow(survey);
+  keep_if_fuller(now);
+  bool has_moved = std::max(now.used, told_used_) - std::min(now.used, told_used_) > now.used / 200;
+  if (has_moved || kills != kills_.count() || now.processes.size() != last_.processes.size() ||
+      !survey.obstacles.empty()) {
+    told_used_ = now.used;
+    ++version_;
+  }
+  if (!now.processes.empty() || last_.processes.empty()) last_ = now;
+  for (const ProcessFigures& each : now.processes)
+    if (each.joined)
+      unjoined_.erase(each.pid);
+    else if (each.used >= NOTABLE && each.used > unjoined_[each.pid].second)
+      unjoined_[each.pid] = {each.name, each.used};
+  while (unjoined_.size() > MOST_NAMES)
+    unjoined_.erase(std::min_element(unjoined_.begin(), unjoined_.end(), [](auto& a, auto& b) {
+      return a.second.second < b.second.second;
+    }));
+  for (auto [from, to] : {std::pair(&survey.obstacles, &obstacles_), std::pair(&survey.closings, &closings_)})
+    for (std::string& text : std::exchange(*from, {}))
+      if (to->size() < MOST_NAMES) to->push_back(std::move(text));
+}
+
+// `used` counts pages before they are written and while they are cached. So of the moments near the
+// peak, the one with the most that is resident and allocated says the most.
+void Watch::keep_if_fuller(const JobFigures& now) {
+  u64 slack = std::max(2 * MiB, now.peak / 100), detail = 0;
+  for (const ProcessFigures& each : now.processes) detail += each.resident() + each.allocated;
+  bool is_higher = now.used > fullest_used_ + slack || fullest_.processes.empty();
+  if (is_higher || (now.used + slack >= now.peak && detail + slack >= best_detail_)) {
+    if (is_higher || detail > best_detail_ + slack) ++version_;
+    best_detail_ = is_higher ? detail : std::max(detail, best_detail_);
+    fullest_used_ = now.used;
+    fullest_ = now;
+  }
+  fullest_.used = fullest_.peak = now.peak;
+}
+
+std::string Watch::history() {
+  std::lock_guard<std::mutex> held(mutex_);
+  std::string names;
+  for (auto& [pid, each] : unjoined_)
+    if (each.second)
+      names += (names.empty() ? "{" : ",{") + json_field("pid", pid) + json_field("used", each.second) +
+               "\"name\":" + json_string(each.first) + "}";
+  return "{\"peak\":" + fullest_.json() + ",\"last\":" + last_.json() + ",\"kills\":" + kills_.json() +
+         ",\"unjoined\":[" + names + "],\"past_soft_limit\":" +
+         (file->table().is_past_soft_limit ? "true}" : "false}");
+}
+
+std::vector<std::string> Watch::take_obstacles() {
+  std::lock_guard<std::mutex> held(mutex_);
+  return std::exchange(obstacles_, {});
+}
+
+std::vector<std::string> Watch::closings() {
+  std::lock_guard<std::mutex> held(mutex_);
+  return closings_;
+}
+
+}  // namespace dm

@@ -1,0 +1,127 @@
+"""`run --record`: a thread that drains the members' channels into the journal."""
+
+from __future__ import annotations
+
+import errno
+import json
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from memory._native.watch import Drain, Watch
+from memory.recording import trace_file
+from memory.recording.journal_file import EVENTS, NOTES, SAMPLES
+from memory.recording.journal_writer import JournalWriter
+from memory.recording.kept_file import KeptFile
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_PAUSE = 0.03  # seconds between two drains, which is about what a kill of all processes loses
+_Part = tuple[int, int, bytes, int]
+
+
+class Recording:
+    def __init__(self, path: Path, most_events: int, say: Callable[[str], None]) -> None:
+        self.file = KeptFile(path, "--record", trace_file.is_trace, "trace", say)
+        self._most_events, self._say = most_events, say
+        self._journal: JournalWriter | None = None
+        self._noted: dict[int, tuple[object, ...]] = {}  # what the journal says of each live process
+        self._ended: set[int] = set()
+        self._version, self._sampled_at = -1, 0.0
+        self._peak: dict[str, Any] = {}
+        self._has_ended, self._error = False, 0
+
+    def prepare(self, watch: Watch) -> None:
+        self._watch, self._drain = watch, Drain(watch)
+        try:
+            self._journal = JournalWriter(self.file, watch.start_ns)
+        except OSError as error:
+            if error.errno not in NO_ROOM:
+                raise
+            self._drain.close()
+            self._say(f"warning: nothing is recorded, and the program goes on: {error.strerror}")
+
+    def start(self) -> None:
+        if self._journal is not None:
+            self._thread = threading.Thread(target=self._keep_draining, daemon=True)
+            self._thread.start()
+
+    def _keep_draining(self) -> None:
+        while not self._has_ended and not self._error:
+            self._append([*self._take(_PAUSE), *self._sample_if_due()])
+
+    def _append(self, parts: list[_Part]) -> None:
+        if self._journal is None or self._error:
+            return
+        try:
+            self._journal.append(parts, self._ended)
+        except (OSError, MemoryError, RuntimeError) as error:  # the last is a thread refused
+            self._error = getattr(error, "errno", None) or errno.ENOMEM
+            self._drain.close()
+            cause = getattr(error, "strerror", None) or repr(error)
+            self._say(f"warning: the recording has stopped, and the program goes on: {cause}")
+
+    def _take(self, pause: float) -> Iterator[_Part]:
+        for process, pid, name, notes, events, count, lost, is_last in self._drain.take(pause):
+            now = pid, name, lost
+            if (count or process in self._noted) and self._noted.get(process) != now:
+                self._noted[process] = now
+                notes = _line("process", pid=pid, name=name, lost=lost) + notes
+            if notes:
+                yield NOTES, process, notes, len(notes)
+            if count:
+                yield EVENTS, process, events, count
+            if is_last and self._noted.pop(process, None):
+                self._ended.add(process)
+
+    def _sample_if_due(self) -> Iterator[_Part]:
+        age = time.monotonic() - self._sampled_at
+        if age > (0.04 if self._version != self._watch.version else 2):
+            self._version, self._sampled_at = self._watch.version, time.monotonic()
+            yield self._sample(json.loads(self._watch.history()))
+
+    def _sample(self, history: dict[str, Any], more: bytes = b"") -> _Part:
+        text = _line("job", **_without_files(history["last"]))
+        if (peak := _without_files(history["peak"])) != self._peak:
+            text, self._peak = text + _line("peak", **peak), peak
+        return SAMPLES, 0, text + more, len(text + more)
+
+    def end(self, history: dict[str, Any], is_complete: bool, ending: list[str]) -> None:
+        """From here on the file reads as the whole run."""
+        if self._journal is None:
+            return
+        self._has_ended = True
+        self._drain.wake()
+        self._thread.join()
+        if not self._error:
+            self._append([*self._take(0), self._sample(history, _line("ending", lines=ending))])
+        self._drain.close()
+        try:
+            self._journal.end(is_complete, self._error)
+        except OSError as error:
+            self._say(f"{self.file.path} was not finished: {error}")
+
+    def finish_for_viewer(self) -> None:
+        if self._journal is None or self._error == errno.ESTALE:
+            return
+        try:
+            from memory.recording import viewer_file
+
+            left_out = viewer_file.finish(self.file, self._journal, self._most_events)
+        except (OSError, MemoryError, ImportError) as error:
+            return self._say(f"{self.file.path} was not finished for torch's viewer: {error!r}")
+        note = f"; torch's viewer will not show its oldest {left_out:,} events" if left_out else ""
+        self._say(f"trace saved to {self.file.path}{note}")
+
+
+def _line(kind: str, **fields: Any) -> bytes:
+    return json.dumps({"note": kind, **fields}).encode() + b"\n"
+
+
+def _without_files(job: dict[str, Any]) -> dict[str, Any]:
+    rows = [
+        {key: value for key, value in each.items() if not isinstance(value, dict)}
+        for each in job["processes"]
+    ]
+    return job | {"processes": rows}

@@ -1,0 +1,92 @@
+"""The file of `run --summary`. It is kept current, since a kill may take the supervisor too."""
+
+from __future__ import annotations
+
+import json
+import os
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from memory._native.signals import Ignoring
+from memory._native.watch import Watch
+from memory.job.supervisor import words
+from memory.recording import outputs
+from memory.recording.kept_file import KeptFile
+
+_PAUSE, _LONGEST_PAUSE = 0.04, 5.0  # seconds between two looks, and between two writes
+
+
+class Summary:
+    def __init__(self, path: Path, say: Callable[[str], None]) -> None:
+        self.file = KeptFile(path, "--summary", _is_summary, "summary", say)
+        self._say, self._has_ended = say, False
+        self._thread: threading.Thread | None = None
+
+    def prepare(self, watch: Watch) -> None:
+        """A killed run must not leave an older summary."""
+        if not self.file.is_stream:
+            self._write(json.loads(watch.history()), None)
+
+    def start(self, watch: Watch) -> None:
+        if not self.file.is_stream:
+            self._thread = threading.Thread(target=self._keep_current, args=[watch], daemon=True)
+            self._thread.start()
+
+    def _keep_current(self, watch: Watch) -> None:
+        version, written_at = None, 0.0
+        while not self._has_ended:
+            if version != watch.version or time.monotonic() > written_at + _LONGEST_PAUSE:
+                version, written_at = watch.version, time.monotonic()
+                with Ignoring(OSError):  # the last write says so, if it fails too
+                    self._write(json.loads(watch.history()), None)
+            time.sleep(_PAUSE)
+
+    def finish(self, history: dict[str, Any], status: int) -> None:
+        self._has_ended = True
+        if self._thread is not None:
+            self._thread.join()
+        try:
+            self._write(history, status)
+        except OSError as error:
+            self._say(f"the summary was not saved: {error}")
+
+    def _write(self, history: dict[str, Any], status: int | None) -> None:
+        data = json.dumps(_summary(history, status), indent=2 if status is not None else None)
+        text = data.encode() + b"\n"
+        if self.file.is_stream:
+            with outputs.replacing(self.file.path) as file:
+                file.write(text)
+        else:
+            self.file.replace(lambda file: file.write(text), sync=status is not None)
+
+
+def is_complete(status: int) -> bool:
+    """Python, and many others, clean up after a Ctrl-C and then die of its signal."""
+    return not os.WIFSIGNALED(status) or words.signal_name(os.WTERMSIG(status)) == "SIGINT"
+
+
+def _summary(history: dict[str, Any], status: int | None) -> dict[str, Any]:
+    killed = status is not None and os.WIFSIGNALED(status)
+    return {
+        **history["peak"],
+        "unattributed": words.unattributed(history["peak"]),
+        "complete": status is not None and is_complete(status),
+        "status": None if status is None or killed else os.WEXITSTATUS(status),
+        "signal": words.signal_name(os.WTERMSIG(status or 0)) if killed else None,
+        "oom_kills": history["kills"],
+        "past_soft_limit": history["past_soft_limit"],
+        "unjoined": history["unjoined"],
+        "last": history["last"],
+    }
+
+
+def _is_summary(path: Path) -> bool:
+    with path.open("rb") as file:
+        try:
+            data = json.loads(file.read(64 << 20))
+        except (ValueError, RecursionError):
+            return False
+    return isinstance(data, dict) and {"processes", "resident", "unattributed"} <= data.keys()
