@@ -38,7 +38,7 @@ class Forecast:
         self._record = first.level
         self._mark = first.level  # the level at the last rise that was more than noise
         self._rises = 0
-        self._transient = first.transient
+        self._transient = 0  # not the first step's, which may have run a compiler
         self._last_jump = 0
         self._largest_jumps = [0, 0]
 

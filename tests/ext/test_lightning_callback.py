@@ -40,7 +40,7 @@ def test_it_leaves_room_for_the_buffer_that_the_file_is_built_in(tmp_path):
         (7, {"loader": "workers"}),
         (7, {"loader": "generator"}),
         (6, {"loader": "stateful"}),
-        (8, {"loader": "stateful"}),
+        (8, {"loader": "stateful", "limit_val_batches": 0}),
     ],
     ids=str,
 )

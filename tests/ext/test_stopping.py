@@ -36,7 +36,7 @@ def test_a_leak_stops_with_room_left_and_not_much_more(leak, transient, checkpoi
 
 def test_a_level_job_is_never_stopped_however_near_its_limit():
     noise = random.Random(0)
-    assert stops_at([990 + noise.randrange(7) for _ in range(1000)], 50, 500) is None
+    assert stops_at([990, *(990 + noise.randrange(7) for _ in range(1000))], 50, 500) is None
 
 
 def test_a_job_that_has_stopped_growing_goes_on_after_a_high_peak():
@@ -60,6 +60,11 @@ def test_a_leak_at_each_evaluation_is_foreseen():
 def test_the_peak_of_an_early_evaluation_is_remembered():
     levels = range(300, LIMIT)
     assert stops_at(levels, [300 * (level == 310) for level in levels]) < 700
+
+
+def test_the_peak_of_the_first_step_is_forgotten():
+    levels = range(300, LIMIT)
+    assert stops_at(levels, [600 * (level == 300) for level in levels]) > 950
 
 
 def test_ranks_in_jobs_of_their_own_share_the_room():
