@@ -10,7 +10,7 @@ SIMULATED := tests/gpu/simulate $(CUDA_VENV)/bin/python $(CUDA_VENV)/bin/python
 STRESS := PYTHONPATH=tests $(BIN)/python tests/stress
 NATIVE := $(shell find memory device_contexts -name '*.pyx' -o -name '*.pxd' -o -name '*.[ch]pp')
 
-.PHONY: run run-model test test-cuda test-versions test-upstream lint docs bench bench-calls \
+.PHONY: run run-model test test-container test-cuda test-versions test-upstream lint docs bench bench-calls \
 	bench-models bench-threads bench-resident bench-pool bench-cuda bench-job bench-loaders \
 	bench-mallocs stress stress-short dist dist-check gpu gpu-rehearsal clean
 
@@ -22,6 +22,11 @@ run-model: $(VENV)/built $(VENV)/extra-models
 
 test: $(VENV)/built $(VENV)/extra-test
 	$(BIN)/python -m pytest --numprocesses=auto --dist=worksteal $(ARGS)
+
+# A guest for each version of cgroups. It reads the checkout, and cannot write .pyc files.
+test-container: $(VENV)/built $(VENV)/extra-test
+	$(BIN)/python -m compileall -q memory _device_memory
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadgroup tests/container $(ARGS)
 
 test-cuda: $(VENV)/built $(CUDA_VENV)/base
 	$(SIMULATED) -m pytest tests/gpu $(ARGS)

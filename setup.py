@@ -9,7 +9,7 @@ from glob import glob
 from pathlib import Path
 
 from Cython.Build import cythonize
-from setuptools import Extension, setup
+from setuptools import Distribution, Extension, setup
 from setuptools.command.build_ext import build_ext
 
 NATIVE = "memory/_native"
@@ -58,6 +58,12 @@ class BuildModules(build_ext):
                 self.core_is_built.set()
 
 
+class WithData(Distribution):
+    def has_data(self) -> bool:
+        """An editable install asks by this name, and otherwise leaves `data_files` out."""
+        return True
+
+
 # In this order no thread waits for the core while there is other work.
 modules = [
     extension(module_name(path), [path], [])
@@ -74,6 +80,7 @@ setup(
     ],
     # From a wheel's folder for data, this leads to the one that is installed as site-packages.
     data_files=[("../platlib", ["_device_memory/device-memory.pth"])],
+    distclass=WithData,
     cmdclass={"build_ext": BuildModules},
     options={"build_ext": {"parallel": JOBS}},
 )

@@ -39,7 +39,8 @@ def find_jobs() -> list[tuple[int, ...]]:
 
 def ancestors() -> list[tuple[int, bytes, int]]:
     """The pid, name and start time of each, from the parent up."""
-    found, folder = [], "self"
+    found: list[tuple[int, bytes, int]] = []
+    folder = "self"
     try:
         while folder != "0" and len(found) < 1000:
             file = os.open(f"/proc/{folder}/stat", os.O_RDONLY)

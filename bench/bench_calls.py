@@ -78,6 +78,15 @@ def test_stat(compare, work, ours, target):
         compare(work, ours, "pool.bytes_allocated()", "pool.bytes_allocated()", target, names)
 
 
+def test_past_soft_limit(compare):
+    memory.init(job_soft_limit="100%")
+    try:
+        peer = "memory.stat_current('allocated', 'cpu')"
+        compare("past_soft_limit", "memory.past_soft_limit()", "stat_current", peer, 2, NAMES)
+    finally:
+        memory.init(job_soft_limit=None)
+
+
 def test_table_overhead(compare):
     names = NAMES | {"slot": memory.MemoryUtils.instance().methods.stat_current}
     ours, direct = "memory.stat_current('allocated', 'cpu')", "slot('allocated', 'cpu')"

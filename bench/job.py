@@ -1,27 +1,31 @@
 """How true the job's figures are, and what `run`, its recorder and the report cost."""
 
 import argparse
+import collections
+import compileall
 import json
 import os
 import random
 import select
 import signal
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+import psutil
 from rounds import marked, paired, show_table
 
 HERE = Path(__file__).parent
 sys.path.append(str(HERE.parent / "tests"))
 from browser import browser  # noqa: E402
-from container import UNRECLAIMABLE, family, summed  # noqa: E402
+from outside import UNRECLAIMABLE, descendants, is_keeper, summed  # noqa: E402
 
 MiB = 1 << 20
 PROGRAM, PYTHON = HERE / "job_programs.py", sys.executable
-MEMORY = [PYTHON, "-m", "memory"]
+MEMORY = [Path(PYTHON).with_name("device-memory")]
 WAYS = {
     "install": ([PYTHON], ["--install"]),
     "run": ([*MEMORY, "run"], []),
@@ -33,7 +37,7 @@ WAYS = {
 
 def start(*command):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    return subprocess.Popen([*map(str, command)], text=True, **pipes)
+    return subprocess.Popen([*map(str, command)], text=True, start_new_session=True, **pipes)
 
 
 def to_the_end(*command):
@@ -54,7 +58,7 @@ def resident(rounds):
     ratios = []
     for way in ("fork", "spawn") * min(rounds, 3):
         job = start(*MEMORY, "run", PROGRAM, "hold", way)
-        ratios.append(int(job.stdout.readline()) / summed(family(job.pid), ["Pss"]))
+        ratios.append(int(job.stdout.readline()) / summed(descendants(job.pid), ["Pss"]))
         job.communicate("\n")
     met = all(abs(each - 1) <= 0.05 for each in ratios)
     yield (
@@ -74,7 +78,7 @@ def limit(rounds, nbytes=2048 * MiB):
         )
         while job.poll() is None:
             refused = select.select([job.stdout], [], [], 0.002)[0]
-            pids = family(job.pid)
+            pids = descendants(job.pid)
             # Twice, since a new fork's shares are counted twice for a moment.
             seen.append(min(summed(pids, UNRECLAIMABLE) for _ in range(2)) / nbytes)
             first = first or (refused and max(seen[-2:]))
@@ -123,14 +127,14 @@ def take_turns(program, rng, turns=8):
     for way, (before, after) in WAYS.items():
         process = processes[way] = start(*before, PROGRAM, program, *after)
         timed(way, process.stdout.readline)
-        process.send_signal(signal.SIGSTOP)
+        os.killpg(process.pid, signal.SIGSTOP)
     for way in [way for _ in range(turns) for way in rng.sample(list(WAYS), len(WAYS))]:
-        processes[way].send_signal(signal.SIGCONT)
+        os.killpg(processes[way].pid, signal.SIGCONT)
         print(file=processes[way].stdin, flush=True)
         figures[way]["seconds"] += float(timed(way, processes[way].stdout.readline))
-        processes[way].send_signal(signal.SIGSTOP)
+        os.killpg(processes[way].pid, signal.SIGSTOP)
     for way, process in processes.items():
-        process.send_signal(signal.SIGCONT)
+        os.killpg(process.pid, signal.SIGCONT)
         timed(way, process.communicate)
     return figures
 
@@ -158,31 +162,99 @@ def overhead(rounds):
             )
 
 
-def ten_million(rounds):
-    rounds, trace, page = min(rounds, 3), "ten.pickle", Path("ten.html").absolute()
-    plain = [to_the_end(*MEMORY, "run", PROGRAM, "ten-million") for _ in range(rounds)]
-    ours = [
-        to_the_end(*MEMORY, "run", "--record", trace, PROGRAM, "ten-million") for _ in range(rounds)
+def judged(name, values, form, most):
+    return name, marked(span(values, form), max(values) < most), f"< {most}"
+
+
+def start_up(rounds):
+    commands = {"plain": ["true"], "run": [*MEMORY, "run", "true"]}
+    more = [
+        to_the_end(*commands["run"])[1] - to_the_end(*commands["plain"])[1]
+        for _ in range(5 * rounds)
     ]
-    more = [(a[2] - b[2]) / MiB for a, b in zip(ours, plain, strict=True)]
-    yield (
-        "Ten million events: the recorder's MiB",
-        marked(span(more, ".0f"), max(more) < 100),
-        "< 100",
-    )
-    stalls, floor = (
-        [json.loads(each[0])["stall"] * 1e3 for each in runs] for runs in (ours, plain)
-    )
-    text = marked(span(stalls, ".1f"), max(stalls) < 10)
-    yield "Its longest stall, ms", f"{text}; unrecorded {span(floor, '.1f')}", "< 10"
-    reports = [to_the_end(*MEMORY, "report", trace, "--html", page) for _ in range(rounds)]
-    seconds, peaks = [each[1] for each in reports], [each[2] / (1024 * MiB) for each in reports]
-    yield "report --html on them, seconds", marked(span(seconds, ".1f"), max(seconds) < 30), "< 30"
-    yield "Its GiB", marked(span(peaks, ".2f"), max(peaks) < 1.5), "< 1.5"
-    size = page.stat().st_size / 1e6
-    yield "The page, MB", marked(f"{size:.1f}", size < 10), "< 10"
-    opens = [seconds_to_open(page) for _ in range(rounds)]
-    yield "Seconds to open it", marked(span(opens, ".1f"), max(opens) < 3), "< 3"
+    mean, error = statistics.mean(more), 2 * statistics.stdev(more) / len(more) ** 0.5
+    text = f"{mean:.3f} ({mean - error:.3f} to {mean + error:.3f})"
+    yield "`run true` over `true`, seconds more", marked(text, mean < 0.15), "< 0.15"
+
+
+def supervisor(rounds, seconds=10):
+    """With its keeper, beside a job of three processes that trains."""
+    for name, options in (
+        ("The supervisor", ["--job-limit", "8GiB", "--summary", "s.json"]),
+        ("The same with --record", ["--record", "s.pickle"]),
+    ):
+        sizes, shares = [], []
+        for _ in range(min(rounds, 3)):
+            job = start(*MEMORY, "run", *options, PROGRAM, "endless")
+            job.stdout.readline()
+            run = psutil.Process(job.pid)
+            ours = [run, *filter(is_keeper, run.children())]
+            before = sum(sum(each.cpu_times()[:2]) for each in ours)
+            time.sleep(seconds)
+            shares.append(
+                100 * (sum(sum(each.cpu_times()[:2]) for each in ours) - before) / seconds
+            )
+            sizes.append(sum(each.memory_full_info().pss for each in ours) / MiB)
+            os.killpg(job.pid, signal.SIGKILL), job.communicate()
+        yield judged(f"{name}: PSS, MiB", sizes, ".1f", 30)
+        if "--record" in options:
+            yield f"{name}: % of a core", span(shares, ".1f"), ""
+        else:
+            yield judged(f"{name}: % of a core", shares, ".1f", 1)
+
+
+def kill(rounds):
+    """The program allocates 4 MiB every 10 ms, and says when, until all processes are killed."""
+    lost, rng = {"trace": [], "summary": []}, random.Random(0)
+    for _ in range(2 * rounds):
+        job = start(*MEMORY, "run", "--record", "k.pickle", "--summary", "k.json", PROGRAM, "clock")
+        times = [float(job.stdout.readline())]
+        time.sleep(rng.uniform(0.3, 0.6))
+        os.killpg(job.pid, signal.SIGKILL)
+        killed = time.monotonic()
+        times += map(float, job.stdout.read().split())
+        job.communicate()
+        (cpu,) = json.loads(to_the_end(*MEMORY, "report", "k.pickle", "--json")[0])
+        last = json.loads(Path("k.json").read_text())["last"]["processes"][0]
+        for key, nbytes in (("trace", cpu["peak"]["bytes"]), ("summary", last["allocated"])):
+            first_missing = times[nbytes // (4 * MiB) :][:1]
+            lost[key].append(killed - first_missing[0] if first_missing else 0)
+    for key, values in lost.items():
+        yield judged(f"Seconds that a kill of all loses of the {key}", values, ".3f", 0.1)
+
+
+def long_recording(rounds):
+    trace, page = Path("long.pickle"), Path("long.html").absolute()
+    figures = collections.defaultdict(list)
+    for _ in range(min(rounds, 2)):
+        job = start(*MEMORY, "run", "--record", trace, PROGRAM, "hundred-million")
+        largest = highest = 0
+        while not select.select([job.stdout], [], [], 0.1)[0]:
+            largest = max(largest, trace.stat().st_size if trace.exists() else 0)
+            highest = max(highest, psutil.Process(job.pid).memory_info().rss)
+        said = json.loads(job.stdout.readline())
+        job.communicate()
+        figures["exit"].append(time.monotonic() - said["ended"])
+        figures["stall"].append(said["stall"] * 1e3)
+        figures["file"].append(max(largest, trace.stat().st_size) / 1e6)
+        figures["supervisor"].append(highest / MiB)
+        text, seconds, peak = to_the_end(*MEMORY, "report", trace, "--html", page, "--json")
+        (cpu,) = json.loads(text)
+        figures["off"].append(abs(cpu["peak"]["bytes"] - said["peak"]))
+        assert cpu["events"] >= 10**8 and not cpu["warnings"] and len(cpu["growth"]) == 1, cpu
+        figures["report"].append(seconds)
+        figures["memory"].append(peak / (1024 * MiB))
+        figures["page"].append(page.stat().st_size / 1e6)
+        figures["open"].append(seconds_to_open(page))
+    yield judged("100 million events: the file at its largest, MB", figures["file"], ".0f", 500)
+    yield judged("Seconds from the program's last line to run's exit", figures["exit"], ".1f", 3)
+    yield judged("Bytes by which the peak is off", figures["off"], "d", 1)
+    yield "The supervisor's peak RSS meanwhile, MiB", span(figures["supervisor"], ".0f"), ""
+    yield judged("The program's longest stall, ms", figures["stall"], ".1f", 10)
+    yield judged("report --html on them, seconds", figures["report"], ".1f", 30)
+    yield judged("Its GiB", figures["memory"], ".2f", 1.5)
+    yield judged("The page, MB", figures["page"], ".1f", 10)
+    yield judged("Seconds to open it", figures["open"], ".1f", 3)
 
 
 def seconds_to_open(page):
@@ -195,7 +267,8 @@ def seconds_to_open(page):
 
 
 def main():
-    parts = {each.__name__: each for each in (resident, limit, roles, overhead, ten_million)}
+    parts = resident, limit, roles, start_up, supervisor, kill, overhead, long_recording
+    parts = {each.__name__: each for each in parts}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=8, choices=range(2, 100), metavar="N")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
@@ -203,6 +276,8 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         to_the_end(*MEMORY, "build-shim")
+        compileall.compile_dir(HERE.parent / "memory", quiet=2)  # as pip does at an install
+        compileall.compile_dir(HERE.parent / "_device_memory", quiet=2)
         rows = [row for name in arguments.only for row in parts[name](arguments.rounds)]
     show_table(["Measure", "Result", "Target"], rows)
     sys.exit(any("MISSED" in str(row[1]) for row in rows))

@@ -52,13 +52,38 @@ def take_turns(work):
         print(time.perf_counter() - start, flush=True)
 
 
-def ten_million_events():
-    x, longest, clock = torch.ones(8), 0, time.perf_counter
-    last = clock()
-    for _ in range(5_000_000):
-        x = x * x
-        longest, last = max(longest, (now := clock()) - last), now
-    print(json.dumps({"stall": longest}), flush=True)
+def hundred_million_events():
+    """Tiny tensors, with one short peak early on and a slow leak."""
+    import memory
+
+    x, kept, longest, clock = torch.ones(8), [], 0, time.perf_counter
+    for turn in range(500):
+        if turn == 20:
+            torch.empty(123_456_789, dtype=torch.uint8)
+        kept.append(torch.empty(1000))
+        last = clock()
+        for _ in range(100_000):
+            x = x * x
+            longest, last = max(longest, (now := clock()) - last), now
+    peak = memory.stat_peak("allocated", "cpu")
+    print(json.dumps({"stall": longest, "peak": peak, "ended": time.monotonic()}), flush=True)
+
+
+def endless_training():
+    step = transformer()[2]
+    loader = torch.utils.data.DataLoader(range(10**9), 8, num_workers=2)
+    for turn, _ in enumerate(loader):
+        step()
+        if turn == 10:
+            print(flush=True)
+
+
+def clock():
+    held = []
+    while True:
+        held.append(torch.ones(4 * MiB, dtype=torch.uint8))
+        print(time.monotonic(), flush=True)
+        time.sleep(0.01)
 
 
 def three_steps():
@@ -130,7 +155,9 @@ def in_four_processes(work, way):
 PROGRAMS = {
     "training": lambda: take_turns(transformer()[2]),
     "tiny": lambda: take_turns(tiny_tensors),
-    "ten-million": ten_million_events,
+    "hundred-million": hundred_million_events,
+    "endless": endless_training,
+    "clock": clock,
     "steps": three_steps,
     "memtracker": under_memtracker,
     "hold": lambda: in_four_processes(hold, sys.argv[2]),

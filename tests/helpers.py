@@ -18,9 +18,16 @@ import memory
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 ROOT = Path(__file__).parent.parent
 SAMPLES = Path(__file__).parent / "samples"
+COMMAND = shutil.which("device-memory", path=sysconfig.get_path("scripts"))
 FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 # A sanitizer brings its own malloc and shadow memory, which spoil figures read from the system.
 unsanitized = pytest.mark.skipif("ASAN_OPTIONS" in os.environ, reason="reads the system's figures")
+
+
+def needs_program(obstacle):
+    """Skips the test if there is one, but in CI, which installs all programs."""
+    if obstacle:
+        (pytest.fail if "TEST_NEEDS_PROGRAMS" in os.environ else pytest.skip)(obstacle)
 
 
 def allocated(place="cpu"):

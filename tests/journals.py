@@ -2,6 +2,7 @@
 
 import json
 import struct
+import zlib
 
 import numpy as np
 
@@ -25,11 +26,38 @@ def user(line):
     return ("/app/train.py", line, "main")
 
 
+def packed(body):
+    data, last = bytearray([0]), (0,) * 7
+    for event in np.frombuffer(body, EVENT).tolist():
+        stamp, address, size, stack, *context = event
+        is_new, step = context != list(last[4:]), (address - last[1] + 2**63) % 2**64 - 2**63
+        head = ((stamp >> 8) - (last[0] >> 8)) << 5 | is_new << 4 | stamp & 15
+        for number in (
+            head,
+            2 * step if step >= 0 else -2 * step - 1,
+            size,
+            stack,
+            *context * is_new,
+        ):
+            while number >= 128:
+                data.append(number & 127 | 128)
+                number >>= 7
+            data.append(number)
+        last = event
+    return data
+
+
+def compressed(kind, process, body):
+    data, length = (packed(body), len(body) // 40) if kind == 1 else (body, len(body))
+    data = zlib.compress(data)
+    return struct.pack("<4sIIII", b"dmc2", kind, process, len(data), length) + data
+
+
 class Journal:
     """Its clock moves on by `tick` nanoseconds with each event."""
 
-    def __init__(self, tick=1_000_000, chunk=16 * PAGE):
-        self.time, self.tick, self.chunk = 0, tick, chunk
+    def __init__(self, tick=1_000_000, chunk=16 * PAGE, version=1):
+        self.time, self.tick, self.chunk, self.version = 0, tick, chunk, version
         self.processes = []
 
     def process(self, name="main", pid=None):
@@ -41,17 +69,21 @@ class Journal:
         for number, process in enumerate(self.processes):
             for kind, bodies in ((2, process.note_bodies()), (1, process.event_bodies())):
                 for body in bodies:
+                    if self.version == 2:
+                        yield compressed(kind, number, body)
+                        continue
                     size = -(-(40 + len(body)) // PAGE) * PAGE
                     header = struct.pack("<8sIII20x", b"dmchunk", size, kind, number)
                     yield (header + body).ljust(size, b"\0")
 
     def save(self, path, ended=True, error=0):
         with open(path, "wb") as file:
-            file.seek(PAGE)
+            header_size = PAGE if self.version == 1 else 48
+            file.seek(header_size)
             file.writelines(self.chunks())
-            fields = MAGIC, 1, ended, START, file.tell(), len(self.processes), error
+            fields = MAGIC, self.version, ended, START, file.tell(), len(self.processes), error
             file.seek(0)
-            file.write(struct.pack("<16sIIQQII", *fields).ljust(PAGE, b"\0"))
+            file.write(struct.pack("<16sIIQQII", *fields).ljust(header_size, b"\0"))
         return path
 
 
@@ -147,9 +179,9 @@ class Process:
         yield body
 
 
-def every_kind():
+def every_kind(version=1):
     """A small job with every action and every kind of note."""
-    journal = Journal(chunk=PAGE)
+    journal = Journal(chunk=PAGE, version=version)
     main, worker = journal.process(), journal.process("worker")
     main.event(SEGMENT_ALLOC, main.top, 1 << 20)
     main.event(SEGMENT_MAP, main.top + (1 << 20), 1 << 20)

@@ -71,7 +71,7 @@ cdef class Remains:
             self.c.feed(view)
 
     def pieces(self, u64 most):
-        """Place, whether it starts a segment, address, size, bytes asked for, stream, stack, tags."""
+        """Place, whether it starts a segment, address, size, bytes in use, stream, stack, tags."""
         cdef vector[core.Piece] found = self.c.pieces(most)
         cdef core.Entry* birth
         rows = []

@@ -1,7 +1,7 @@
 """The supervisor's side of a job. It loads no other module of ours, so that `run` starts fast."""
 
 cimport cython
-from libc.stdint cimport uint32_t as u32, uint64_t as u64
+from libc.stdint cimport uint32_t as u32
 from libcpp.memory cimport unique_ptr
 from libcpp.string cimport string
 from libcpp.vector cimport vector

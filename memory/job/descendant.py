@@ -12,7 +12,6 @@ import sys
 from collections.abc import Callable, Collection, Iterator
 
 from _device_memory import ROOT
-
 from memory import _lifecycle
 from memory._errors import BackendError, Error, NotInitializedError, UnsupportedError
 from memory._importing import when_imported

@@ -10,7 +10,6 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from _device_memory.startup import ancestors, find_jobs
-
 from memory._errors import BackendError, InvalidValueError
 from memory._importing import when_imported
 from memory._native import job as native

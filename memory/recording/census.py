@@ -62,9 +62,10 @@ class Census:
         if torch.compiler.is_compiling():
             return
         start, owners, put = time.monotonic(), self._owners, self._labels.put
-        states = weakref.ref(optimizer), len(getattr(optimizer, "state", ()))
-        in_full = start > self._next_full_step or self._states.get(id(optimizer)) != states
+        states, in_full = None, False
         with _looking():
+            states = weakref.ref(optimizer), len(getattr(optimizer, "state", None) or ())
+            in_full = start > self._next_full_step or self._states.get(id(optimizer)) != states
             for group in optimizer.param_groups:
                 for parameter in group["params"]:
                     path = owners.get(id(parameter), "")
@@ -75,7 +76,7 @@ class Census:
                             for each in value if isinstance(value, list | tuple) else (value,):
                                 put("optimizer", path, each)
         native.note_step(self._ledger)
-        if in_full:
+        if in_full and states:
             self._states[id(optimizer)] = states
             self._next_full_step = start + (time.monotonic() - start) / _SHARE_OF_TIME
 
@@ -166,7 +167,7 @@ def _walk(
 def _looking() -> Iterator[None]:
     """A program's oddity costs its labels, and never the program."""
     with (
-        Ignoring(AttributeError, RuntimeError, TypeError),
+        Ignoring(Exception),
         _torch_private.without_modes(),
     ):
         yield

@@ -41,12 +41,12 @@ def final_snapshot(source: JournalFile, events: list[Chunk], notes: list[Chunk])
         frames = [dict(zip(keys, frame, strict=True)) for frame in stack.get("frames", ())]
         return owner_of(tags.get("names", []), stack.get("module", ""), "", frames)
 
-    rows = (
-        (places.index(names[place]), first, size <= _LARGEST_SMALL, False, address, size, nbytes)
-        + (0, stream, (stack, tags))
-        for place, first, address, size, nbytes, stream, stack, tags in pieces
-        if place in names
-    )
+    def row(piece: tuple[int, ...]) -> tuple[Any, ...]:
+        place, is_first, address, size, nbytes, stream, stack, tags = piece
+        device, is_small = places.index(names[place]), size <= _LARGEST_SMALL
+        return device, is_first, is_small, False, address, size, nbytes, 0, stream, (stack, tags)
+
+    rows = (row(piece) for piece in pieces if piece[0] in names)
     return {
         "segments": segments_of(rows, owner, {}),
         "device_traces": [[] for _ in places],

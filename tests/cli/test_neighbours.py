@@ -1,12 +1,10 @@
 """A project with a `memory` of its own, and variables and limits that others have set."""
 
 import pickle
-import shutil
 import sys
-import sysconfig
 
 import pytest
-from helpers import MiB, python
+from helpers import COMMAND, MiB, python
 
 import memory
 
@@ -14,8 +12,7 @@ import memory
 @pytest.fixture
 def command(tmp_path):
     def run(*arguments, env=None):
-        script = shutil.which("device-memory", path=sysconfig.get_path("scripts"))
-        return python(script, *arguments, cwd=tmp_path, env=env)
+        return python(COMMAND, *arguments, cwd=tmp_path, env=env)
 
     return run
 
@@ -50,13 +47,51 @@ def test_the_command_runs_a_program_as_python_would(command, tmp_path, program):
     assert "warning" not in ours.stderr
 
 
-def test_the_command_works_beside_another_memory_and_names_the_clash(command, tmp_path):
-    (tmp_path / "memory.py").write_text("raise SystemExit('not this one')")
+def test_the_command_works_beside_another_memory(command, tmp_path):
+    for name in ("memory", "attr", "argparse"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('not this one')")
     (tmp_path / "job.py").write_text("import numpy; print(numpy.ones(1000).sum())")
     assert "cpu" in command("info", env={"PYTHONPATH": str(tmp_path)}).stdout
-    result = command("run", "job.py")
+    result = command("run", "job.py", env={"PYTHONPATH": str(tmp_path)})
     assert (result.returncode, result.stdout) == (0, "1000.0\n")
-    assert f"{tmp_path}/memory.py has the name of this library's package" in result.stderr
+    assert "cpu peak 7.8" in result.stderr
+
+
+OWN = ("memory", "attr", "attrs", "fractions", "json", "shlex")
+
+
+@pytest.mark.parametrize("when", ["before", "after", "on a later path"])
+def test_the_program_gets_its_own_modules_and_is_limited_all_the_same(command, tmp_path, when):
+    (folder := tmp_path / "lib" if when == "on a later path" else tmp_path).mkdir(exist_ok=True)
+    for name in OWN[1:]:
+        (folder / f"{name}.py").write_text("print('loaded', __name__); MINE = True")
+    (folder / "memory").mkdir()
+    (folder / "memory/__init__.py").write_text("MINE = True")
+    (folder / "memory/job.py").write_text("MINE = True")
+    names = ", ".join([*OWN, "memory.job"])
+    (tmp_path / "job.py").write_text(f"""if True:
+        import sys
+        {f"import {names}" if when == "before" else ""}
+        import numpy
+        sys.path.insert(0, "lib")
+        import {names}
+        print([each.MINE for each in ({names})])
+        try:
+            numpy.ones(400 << 20, numpy.uint8)
+        except MemoryError:
+            sys.exit(3)
+    """)
+    ours = command("run", "--job-limit", "300MiB", "job.py")
+    assert (ours.returncode, ours.stdout) == (3, python("job.py", cwd=tmp_path).stdout), ours.stderr
+    assert "[True" in ours.stdout
+
+
+def test_a_python_outside_a_job_is_as_if_the_library_were_not_installed():
+    code = (
+        "import sys; print([n for n in (*sys.modules, *map(repr, sys.meta_path)) if 'memory' in n])"
+    )
+    found = python("-c", code).stdout
+    assert found.count("memory") == found.count("__editable__")
 
 
 @pytest.mark.filterwarnings("error")

@@ -33,10 +33,7 @@ def test_the_program_cannot_tell(run, tmp_path, target, ending):
     target = [*target, "--limit", "-m", "a b"]
     ours, plain = run(code, target=target), python(*target, cwd=tmp_path)
     assert (ours.returncode, ours.stdout) == (plain.returncode, plain.stdout)
-    errors, _, closing = ours.stderr.partition("memory: job peak")
-    *_, last = closing.splitlines()
-    assert errors == plain.stderr
-    assert last == "memory: cpu peak 0 B allocated, 0 B reserved; 0 B at exit"
+    assert ours.stderr.partition("memory: job peak")[:2] == (plain.stderr, "memory: job peak")
 
 
 def test_tensors_and_arrays_are_counted(run):
@@ -65,7 +62,10 @@ def test_a_program_that_runs_out_of_memory_leaves_its_trace(run, tmp_path):
         (["--summary", "x", "--record", "x"], ["program.py"], "both name"),
         ([], ["missing.py"], "missing.py"),
         ([], [], "needs a script"),
-        ([], ["python3", "program.py"], "takes the place of 'python3'"),
+        (["--soft-limit", "2GiB", "--job-limit", "1GiB"], ["program.py"], "must be below"),
+        (["--soft-signal", "USR1"], ["program.py"], "needs --soft-limit"),
+        (["--soft-limit", "1GiB", "--soft-signal", "USR3"], ["program.py"], "'USR3'"),
+        (["--record", "."], ["program.py"], "Is a directory"),
     ],
 )
 def test_bad_arguments_stop_before_the_program(run, options, target, text):

@@ -3,89 +3,15 @@
 import json
 import os
 import re
-import textwrap
 
 import pytest
-from helpers import MiB, child, python, unsanitized
+from helpers import MiB, child, unsanitized
 
 import memory
 
 pytestmark = unsanitized
 
-# `start(way, function)` runs a function of the program in a descendant, and `ask` talks to it.
-PREAMBLE = """
-import json, multiprocessing, os, pathlib, signal, subprocess, sys, time
-import numpy as np
-import memory
-MiB = 1 << 20
-
-def serve(connection):
-    names = dict(globals())
-    while (code := connection.recv()) is not None:
-        try:
-            exec(code, names)
-            connection.send(names.pop("answer", None))
-        except MemoryError as error:
-            connection.send(str(error))
-
-class Child:
-    def __init__(self, way):
-        self.connection, theirs = multiprocessing.Pipe()
-        if way == "subprocess":
-            code = ("import program, multiprocessing.connection as c; "
-                    f"program.serve(c.Connection({theirs.fileno()}))")
-            command = [sys.executable, "-c", code]
-            self.process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
-        else:
-            context = multiprocessing.get_context(way)
-            self.process = context.Process(target=serve, args=[theirs], daemon=True, name="helper")
-            self.process.start()
-        theirs.close()
-        self.pid = self.process.pid
-        self("pass")
-
-    def __call__(self, code):
-        self.connection.send(code)
-        return self.connection.recv()
-
-    def kill(self):
-        self.process.kill()
-        (getattr(self.process, "join", None) or self.process.wait)()
-
-def row(pid):
-    return next((each for each in memory.job_stats().processes if each.pid == pid), None)
-
-def fits(mebibytes):
-    try:
-        memory.alloc("cpu", mebibytes * MiB)
-    except MemoryError as error:
-        assert "the job's limit" in str(error), error
-        return False
-    return True
-
-def outside(*fields):
-    total = 0
-    for each in memory.job_stats().processes:
-        lines = pathlib.Path(f"/proc/{each.pid}/smaps_rollup").read_text().splitlines()
-        total += sum(int(line.split()[1]) << 10 for line in lines if line.split(":")[0] in fields)
-    return total
-
-if __name__ == "__main__":
-"""
 WAYS = ["fork", "spawn", "forkserver", "subprocess"]
-
-
-@pytest.fixture
-def program(tmp_path):
-    def run(body, *options, **more):
-        source = PREAMBLE + textwrap.indent(textwrap.dedent(body), "    ")
-        (tmp_path / "program.py").write_text(source)
-        through_run = ["-m", "memory", "run", *options] if options else []
-        result = python(*through_run, "program.py", cwd=tmp_path, **more)
-        assert result.returncode == 0, result.stderr
-        return result
-
-    return run
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -125,7 +51,8 @@ def test_a_python_that_never_loads_the_library_is_sampled_from_outside(program, 
         pid, loaded = child.stdout.readline().split()
         found = row(int(pid))
         assert (loaded, found.allocated, found.other > 150 * MiB) == ("False", 0, True), found
-        assert len(memory.job_stats().processes) == 2
+        assert len(memory.job_stats().processes) == 2 + ("sh" in child.args)
+        assert not found.joined and row(os.getpid()).joined
         child.communicate("\\n")
         assert len(memory.job_stats().processes) == 1
     """)
@@ -359,7 +286,8 @@ def test_the_summary_shows_the_peak_and_not_the_end(program, tmp_path):
     result = program(
         """
         child = Child("spawn")
-        child("x = np.ones(200 * MiB, np.uint8); y = b'y' * (100 * MiB); time.sleep(0.5)")
+        child("x = np.ones(200 * MiB, np.uint8); y = b'y' * (100 * MiB)")
+        memory.job_stats()
         child.kill()
         """,
         *("--summary", "job.json"),
@@ -413,3 +341,148 @@ def test_jobs_that_were_left_do_not_stay_mapped_and_no_thread_reads_one_that_has
         memory.shutdown()
         assert "memfd:device-memory" not in open("/proc/self/maps").read()
     """)
+
+
+def test_every_descendant_counts_whatever_it_is_and_however_many(program):
+    result = program(
+        """
+        script = "for n in $(seq 600); do sleep 200 & done"
+        script += "; (dd if=/dev/zero bs=200M count=1 &); wait"
+        shell = subprocess.Popen(["sh", "-c", script], stdout=-1, start_new_session=True)
+        try:
+            shell.stdout.read(1)  # dd has filled its buffer, and is an orphan
+            until(lambda: len(memory.job_stats().processes) == 603)
+            (dd,) = (each for each in memory.job_stats().processes if each.name == "dd")
+            assert 200 * MiB < dd.other < 202 * MiB
+            assert (array_fits(50), array_fits(320)) == (True, False)
+        finally:
+            os.killpg(shell.pid, 9)
+        """,
+        *("--job-limit", "500MiB"),
+    )
+    assert re.search(r"dd \(pid \d+\) used up to 200\.\d+ MiB, and did not join", result.stderr)
+
+
+@pytest.mark.parametrize("make", ["zeros", "ones"])
+def test_inherited_pages_count_once_written_or_not(program, make):
+    program(f"""
+        memory.init(job_limit="700MiB"), memory.install(torch=False)
+        inherited = np.{make}(300 * MiB, np.uint8)
+        children = [Child("fork") for _ in range(4)]
+        assert 300 * MiB < memory.job_stats().used < 370 * MiB
+        children[0]("own = np.empty(100 * MiB, np.uint8), np.ones(100 * MiB, np.uint8)")
+        assert 500 * MiB < memory.job_stats().used <= memory.job_stats().peak < 580 * MiB
+        assert (array_fits(100), array_fits(220)) == (True, False)
+    """)
+
+
+@pytest.mark.parametrize("size", [400 * MiB, MiB // 2])
+def test_what_a_fork_still_has_is_not_granted_again(program, size):
+    program(f"""
+        memory.init(job_limit="600MiB"), memory.install(torch=False)
+        held = [np.ones({size}, np.uint8) for _ in range({400 * MiB // size})]
+        child = os.fork() or time.sleep(200)
+        try:
+            for at in range(len(held)):
+                held[at] = None
+                held[at] = np.ones({size}, np.uint8)
+        except MemoryError:
+            pass
+        taken = outside("Pss_Anon")
+        os.kill(child, 9)
+        assert taken < 620 * MiB and any(each is None for each in held), taken
+    """)
+
+
+def test_what_other_allocators_have_given_back_causes_no_refusal(program):
+    pytest.importorskip("pyarrow")
+    result = program(
+        """
+        import mmap, pyarrow, pyarrow.compute
+        arena = mmap.mmap(-1, 300 * MiB, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        np.frombuffer(arena, np.uint8)[:] = 1
+        arena.madvise(mmap.MADV_FREE)
+        assert array_fits(350)
+        memory.release()
+        np.frombuffer(arena, np.uint8)[:] = 2  # which takes them back, with no page fault
+        assert not array_fits(400)
+        arena.close()
+        column = pyarrow.array(np.arange(MiB))
+        table = [pyarrow.compute.add(column, n) for n in range(55)]
+        until(lambda: row(os.getpid()).arrow >= 440 * MiB)
+        del table
+        assert array_fits(300) and not array_fits(600)
+        """,
+        *("--job-limit", "600MiB"),
+    )
+    assert re.search(r"\(44\d\.\d+ MiB in Arrow's pool\)", result.stderr)
+
+
+def test_the_warning_names_an_overwritten_file_and_names_stay_text(program, tmp_path):
+    with (tmp_path / "weights\x1b.bin").open("wb") as file:
+        file.truncate(250 * MiB)
+    result = program(
+        r"""
+        context = multiprocessing.get_context("fork")
+        context.Process(target=time.sleep, args=[200], name="é\x1b[2J\nb", daemon=True).start()
+        until(lambda: memory.job_stats().processes[-1].name == "é\x1b[2J\nb")
+        weights = np.memmap("weights\x1b.bin", np.uint8, "c")
+        weights[:] = 1
+        np.empty(20 * MiB, np.uint8)
+        """,
+        *("--job-limit", "200MiB"),
+        status=1,
+    )
+    if "tmpfs" not in os.popen(f"stat -f -c %T {tmp_path}").read():
+        assert re.search(
+            r"warning: .* overwritten pages of the mapped file .*s\\x1b.bin", result.stderr
+        )
+    assert "\x1b" not in result.stderr and result.stderr.count("é\\x1b[2J") == 2
+
+
+def test_a_member_has_no_descriptor_and_a_fork_no_thread(program):
+    program(
+        """
+        assert sorted(os.listdir("/proc/self/fd")) == ["0", "1", "2", "3"]
+        np.ones(50 * MiB, np.uint8)
+        if not os.fork():
+            os._exit(len(os.listdir("/proc/self/task") + os.listdir("/proc/self/fd")))
+        assert os.waitstatus_to_exitcode(os.wait()[1]) == 1 + 4
+        """,
+        *("--record", "t"),
+    )
+
+
+def test_our_threads_never_touch_the_programs_descriptors(program):
+    """They open files in /proc all the time, and would take the lowest free number."""
+    program("""
+        memory.init(job_limit="1GiB"), memory.install(torch=False)
+        np.ones(20 * MiB, np.uint8)  # a cache, for the housekeeper to watch
+        deadline = time.monotonic() + 1.5
+        while time.monotonic() < deadline:
+            os.closerange(3, 10)
+            assert [os.open(os.devnull, os.O_RDONLY) for _ in range(3)] == [3, 4, 5]
+    """)
+
+
+def test_the_limit_holds_while_the_watch_is_stopped_or_gone(program):
+    program(
+        """
+        os.kill(os.getppid(), signal.SIGSTOP)
+        try:
+            assert (array_fits(200), array_fits(400)) == (True, False)
+            for _ in range(100_000): np.empty(3)
+        finally:
+            os.kill(os.getppid(), signal.SIGCONT)
+        """,
+        *("--job-limit", "300MiB", "--record", "t"),
+    )
+    result = program("""
+        memory.init(job_limit="300MiB"), memory.install(torch=False)
+        founder = os.getpid()
+        if os.fork():
+            os._exit(0)
+        until(lambda: os.getppid() != founder)
+        print(array_fits(200), array_fits(400), len(memory.job_stats().processes))
+    """)
+    assert result.stdout == "True False 1\n", result.stderr

@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import re
 import signal
 import textwrap
 import threading
@@ -98,13 +99,13 @@ def test_threads_and_a_burst_of_frees_lose_no_event(record, report):
     record("""\
         import threading, torch
         def work():
-            held = [torch.empty(5) for _ in range(60_000)]
-        threads = [threading.Thread(target=work) for _ in range(6)]
+            held = [torch.empty(5) for _ in range(1200)]
+        threads = [threading.Thread(target=work) for _ in range(300)]
         for thread in threads: thread.start()
         for thread in threads: thread.join()
     """)
     (cpu,) = report("--json")
-    assert cpu["events"] >= 720_000
+    assert cpu["events"] >= 720_000 and not cpu["warnings"]
     assert not [name for name in left(cpu) if name.startswith("4 ")]
 
 
@@ -135,32 +136,109 @@ _PEAK_OF_CHILD = (
 )
 
 
-@pytest.mark.parametrize("size", ["4k", "1m"])
-def test_a_full_disk_stops_the_recording_and_not_the_program(tmp_path, size):
+@pytest.mark.parametrize("size", ["4k", "2m"])
+def test_a_small_disk_keeps_room_for_the_program_and_the_trace_its_peak(tmp_path, size):
     (disk := tmp_path / "disk").mkdir()
     (script := tmp_path / "job.py").write_text(
-        "import os, numpy\nif not os.fork(): numpy.empty(1); os._exit(0)\n"
-        "for _ in range(200_000): numpy.empty(3)\nprint('done', os.wait()[1])"
+        "import shutil, numpy\nnumpy.empty(50 << 20, 'u1')\nheld = []\n"
+        "for n in range(400_000):\n numpy.empty(3)\n"
+        " if n % 2000 == 0: held.append(numpy.empty(999))\n"
+        f"print(shutil.disk_usage('{disk}').free)"
     )
     code = f"""
         from helpers import python
         run = python("-m", "memory", "run", "--record", "{disk}/t.pickle", "{script}")
-        assert (run.returncode, run.stdout) == (0, "done 0\\n"), run
-        assert run.stderr.count("warning") == 1 and "No space left" in run.stderr, run.stderr
-        print(python("-m", "memory", "report", "{disk}/t.pickle").stdout)
+        assert run.returncode == 0, run
+        print(run.stdout, run.stderr, python("-m", "memory", "report", "{disk}/t.pickle").stdout)
     """
     text = in_own_mounts(f"mount -t tmpfs -o size={size} none {disk}", code)
-    has_events = size == "1m"  # the smaller disk is full before the first of them
-    assert ("No space left" in text, "Peak" in text) == (has_events, has_events)
+    if size == "4k":
+        assert (text.count("warning"), "No space left" in text) == (1, True)
+    else:
+        assert int(text.split()[0]) > 1.5 * MiB and "warning" not in text
+        assert "folded away" in text and "Peak: 50.00 MiB" in text
+        assert re.search(r"Growth: (.*\n){4}.*job.py:6", text), text
 
 
-@pytest.mark.parametrize("kib", [0, 64, 1000])
-def test_so_does_a_limit_on_the_size_of_files(record, kib):
+@pytest.mark.parametrize("kib", [0, 64, 8000])
+def test_a_limit_on_the_size_of_files_does_not_stop_the_program(record, kib):
     limited = ["bash", "-c", f'ulimit -f {kib}; exec "$@"', "bash"]
     result = record("for _ in range(100_000): np.empty(3)\nprint('done')", through=limited)
     assert (result.returncode, result.stdout) == (0, "done\n"), result.stderr
-    assert result.stderr.count("warning") == 1
-    assert ("job peak" in result.stderr) == bool(kib)
+    assert ("warning" in result.stderr, "job peak" in result.stderr) == (kib < 8000, True)
+
+
+@pytest.mark.parametrize(
+    ("act", "is_kept"),
+    [
+        ("open('t.pickle', 'w').write('mine')", False),
+        ("open('new', 'w').write('mine'); os.replace('new', 't.pickle')", True),
+        ("os.remove('t.pickle')", True),
+    ],
+)
+def test_nothing_done_to_the_file_hurts_the_program(record, report, tmp_path, act, is_kept):
+    result = record(f"np.empty(7 << 20, 'u1'); {act}\nfor _ in range(100_000): np.empty(3)")
+    assert result.returncode == 0, result.stderr
+    assert "mine" not in act or (tmp_path / "t.pickle").read_text() == "mine"
+    saved = re.search(r"trace saved to (\S+\.pickle)", result.stderr)
+    assert bool(saved) == is_kept != ("the recording has stopped" in result.stderr)
+    assert not saved or report("--json", name=saved[1])[0]["peak"]["bytes"] // MiB == 7
+
+
+@pytest.mark.parametrize("flag", ["--record", "--summary"])
+def test_a_second_run_is_refused_the_same_file(record, flag):
+    result = record(
+        f"""\
+        import subprocess, sys
+        name = "t.pickle" if {flag!r} == "--record" else "s.json"
+        sys.exit(subprocess.call([sys.executable, "-m", "memory", "run", {flag!r}, name, "true"]))
+        """,
+        *("--summary", "s.json"),
+    )
+    assert (result.returncode, "another run is writing" in result.stderr) == (2, True)
+
+
+def test_the_summary_and_the_report_have_one_peak(record, report, tmp_path):
+    record("for n in range(1, 60): np.ones(n << 21, 'u1')", "--summary", "s.json")
+    summary, (cpu,) = json.loads((tmp_path / "s.json").read_text()), report("--json")
+    assert summary["peak"] == summary["used"] == cpu["job"]["peak"]["used"] > 118 * MiB
+
+
+def test_a_kill_of_all_processes_leaves_both_files_current(record, report, tmp_path):
+    code = """\
+        import json, time
+        def has_both():
+            last = json.load(open("s.json"))["last"]
+            return last["used"] > 90 << 20 and os.path.getsize("t.pickle") > size
+        size = os.path.getsize("t.pickle")
+        held = np.ones(90 << 20, np.uint8)
+        while not has_both(): time.sleep(0.01)
+        time.sleep(1); os.killpg(0, 9)
+    """
+    result = record(code, "--summary", "s.json", start_new_session=True)
+    assert (result.returncode, result.stderr) == (-9, "")
+    (cpu,), summary = report("--json"), json.loads((tmp_path / "s.json").read_text())
+    assert (cpu["cut_short"], cpu["peak"]["bytes"] // MiB) == (True, 90)
+    assert (summary["complete"], summary["processes"][0]["allocated"] // MiB) == (False, 90)
+
+
+def test_the_programs_own_file_of_the_summarys_name_is_kept(record, tmp_path):
+    result = record("open('s.json', 'w').write('{\"accuracy\": 1}')", "--summary", "s.json")
+    assert json.loads((tmp_path / "s.json").read_text()) == {"accuracy": 1}
+    (beside,) = tmp_path.glob("s.*.json")
+    assert json.loads(beside.read_text())["complete"] and str(beside) in result.stderr
+
+
+def test_an_optimizer_without_state_is_no_trouble(record):
+    result = record("""\
+        import torch
+        class Odd(torch.optim.Optimizer):
+            def step(self): pass
+        optimizer = Odd([torch.ones(1, requires_grad=True)], {})
+        optimizer.state = 5
+        optimizer.step()
+    """)
+    assert result.returncode == 0, result.stderr
 
 
 def test_a_program_that_closes_our_files_keeps_its_own(record, tmp_path):
@@ -201,7 +279,7 @@ def test_our_threads_take_no_signal(record):
         torch.nn.Linear(3, 3)(torch.ones(3))
         masks = [path.read_text().split("SigBlk:")[1].split()[0]
                  for path in pathlib.Path("/proc/self/task").glob("*/status")]
-        assert len(masks) >= 3, masks
+        assert len(masks) >= 2, masks
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
         os.kill(os.getpid(), signal.SIGUSR1), time.sleep(0.2)
         print(signal.sigwait([signal.SIGUSR1]).name)

@@ -7,6 +7,7 @@ import json
 import pickle
 import struct
 import tempfile
+import zlib
 from pathlib import Path
 
 import attrs
@@ -153,9 +154,25 @@ def damaged_notes(draw):
     return saved(journal)
 
 
+JOURNAL_2 = saved(journals.every_kind(2))
+EVENTS = journals.packed(next(journals.every_kind().processes[0].event_bodies()))
+
+
+def with_events(data):
+    """Damage that the compression's checksum does not catch."""
+    stored = zlib.compress(data)
+    return JOURNAL_2 + struct.pack("<4sIIII", b"dmc2", 1, 0, len(stored), len(data)) + stored
+
+
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("command", ["report", "report --html", "replay"])
 @SEEDED
-@given(data=damaged_bytes(JOURNAL) | damaged_fields() | damaged_notes())
+@given(
+    data=damaged_bytes(JOURNAL)
+    | damaged_fields()
+    | damaged_notes()
+    | damaged_bytes(JOURNAL_2)
+    | damaged_bytes(bytes(EVENTS)).map(with_events)
+)
 def test_journals(tmp_path, command, data):
     check_trace(tmp_path, command, data)

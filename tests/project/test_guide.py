@@ -1,11 +1,15 @@
 """The steps of docs/out-of-memory.md, on a small model that is saved and loaded like any other."""
 
 import json
+import os
 import re
-import sys
+import signal
+import subprocess
+import time
 
 import pytest
-from helpers import ROOT, MiB, python, unsanitized
+from helpers import COMMAND, ROOT, MiB, python, unsanitized
+from outside import UNRECLAIMABLE, descendants, summed
 
 pytestmark = unsanitized
 SCRIPT = ROOT / "examples/fine_tune.py"
@@ -29,14 +33,19 @@ def model(tmp_path_factory):
     return folder, sum(each.nbytes for each in made.parameters()), needed + 400 * MiB
 
 
+def taken(job):
+    return summed(descendants(job.pid), UNRECLAIMABLE)
+
+
 def test_from_the_kill_to_the_line(model, tmp_path):
     folder, weights, size = model
-    container = [sys.executable, ROOT / "tests/container.py", str(size)]
     trace = tmp_path / "trace.pickle"
-    killed = python(
-        "-m", "memory", "run", "--record", trace, SCRIPT, "--model", folder, through=container
-    )
-    assert (killed.returncode, "memory:" in killed.stderr) == (137, False), killed.stderr
+    argv = [COMMAND, "run", "--record", trace, SCRIPT, "--model", folder]
+    with subprocess.Popen(argv, stdout=subprocess.DEVNULL, start_new_session=True) as job:
+        # As a container would. Twice, since a new fork's shares count double for a moment.
+        while job.poll() is None and not all(taken(job) > size for _ in range(2)):
+            time.sleep(0.05)
+        os.killpg(job.pid, signal.SIGKILL)
 
     assert "cut short" in python("-m", "memory", "report", trace).stdout
     cpu, *others = json.loads(python("-m", "memory", "report", trace, "--json").stdout)
@@ -51,9 +60,8 @@ def test_from_the_kill_to_the_line(model, tmp_path):
 
 def test_a_job_limit_comes_before_the_kill_and_the_fix_fits(model, tmp_path):
     folder, _, size = model
-    container = [sys.executable, ROOT / "tests/container.py", str(size)]
     run = ["-m", "memory", "run", "--job-limit", size * 9 // 10]
-    refused = python(*run, SCRIPT, "--model", folder, through=container)
+    refused = python(*run, SCRIPT, "--model", folder)
     assert refused.returncode == 1
     assert re.search(
         r"OutOfMemoryError: .*the job's limit.*(\n.*){3,6}loader worker", refused.stderr
@@ -62,5 +70,5 @@ def test_a_job_limit_comes_before_the_kill_and_the_fix_fits(model, tmp_path):
     (fixed := tmp_path / "fixed.py").write_text(
         SCRIPT.read_text().replace("-1, 0])", "-1, 0].clone())")
     )
-    result = python(*run, fixed, "--model", folder, "--steps", 20, through=container)
+    result = python(*run, fixed, "--model", folder, "--steps", 20)
     assert (result.returncode, "loss" in result.stdout) == (0, True), result.stderr

@@ -29,12 +29,10 @@ def path(tmp_path):
 
 @pytest.fixture
 def finish(path):
-    def of(journal, most_events=10**6, places=("cpu",), segments=()):
-        ours = {"version": 1, "places": list(places)}
-        snapshot = {"segments": list(segments), "device_traces": [[] for _ in places]}
+    def of(journal, most_events=10**6):
         with journal.save(path).open("rb") as source:
-            file, snapshot["device_memory"] = io.BytesIO(), ours
-            dropped = viewer_file.write(file, source.fileno(), snapshot, most_events)
+            file = io.BytesIO()
+            dropped = viewer_file.write(file, source.fileno(), path.stat().st_size, most_events)
         assert pickle.loads(file.getvalue())["device_memory"]["dropped"] == dropped
         return file.getvalue()
 
@@ -42,7 +40,7 @@ def finish(path):
 
 
 def test_events_have_the_keys_of_a_recording(finish):
-    process = (journal := Journal(tick=1000)).process()
+    process = (journal := Journal(tick=1000, version=2)).process()
     process.free(process.alloc(5 << 30, user(1), module="é", tags=("a", "b"), address=2**64 - 64))
     process.step()
     process.event(j.REFUSAL, 77, 300, process.stack(("<frozen runpy>", 1, "f")), stream=2)
@@ -69,24 +67,37 @@ def test_events_have_the_keys_of_a_recording(finish):
 
 @pytest.mark.parametrize("most", [0, 1, 101, 250, 500, 501])
 def test_the_newest_events_are_kept_over_all_places(finish, most):
-    process = (journal := Journal(chunk=j.PAGE)).process()
+    process = (journal := Journal(chunk=j.PAGE, version=2)).process()
     for size in range(500):
-        process.label(process.alloc(size, place=["cpu", "cuda:0"][size % 2]), "gradients")
-    snapshot = pickle.loads(finish(journal, most, places=["cuda:0", "pinned"]))
+        process.alloc(size, place=["cuda:0", "cpu"][size % 2])
+    snapshot = pickle.loads(finish(journal, most))
     dropped = max(500 - most, 0)
-    assert snapshot["device_memory"] == {
-        "version": 1,
-        "places": ["cuda:0", "pinned", "cpu"],
-        "dropped": dropped,
-    }
+    ours = {"version": 1, "places": ["cpu", "cuda:0"], "dropped": dropped}
+    assert snapshot["device_memory"] == ours
     sizes = [[event["size"] for event in events] for events in snapshot["device_traces"]]
-    assert sizes == [[n for n in range(dropped, 500) if n % 2 == odd] for odd in (1, None, 0)]
+    assert sizes == [[n for n in range(dropped, 500) if n % 2 == odd] for odd in (1, 0)]
+
+
+@pytest.mark.parametrize("count", [3, 120_000])
+def test_the_segments_are_those_that_the_events_leave(finish, count):
+    process = (journal := Journal(version=2)).process()
+    start, size = process.top, 128 * (count + 1)
+    process.event(j.SEGMENT_ALLOC, start, size + 4096)
+    process.event(j.SEGMENT_UNMAP, start + size, 4096)
+    process.free(process.alloc(100, user(1)))
+    process.events(
+        np.full(count, j.ALLOC), start + 128 * np.arange(1, count + 1), 60, process.stack(user(2))
+    )
+    (segment,) = pickle.loads(finish(journal, 0))["segments"]
+    assert (segment["address"], segment["total_size"]) == (start, size)
+    assert (segment["requested_size"], len(segment["blocks"]) <= 100_000) == (60 * count, True)
+    used = [block for block in segment["blocks"] if block["state"] == "active_allocated"]
+    assert {block["frames"][0]["line"] for block in used} == {2}
+    assert count > 3 or [block["address"] - start for block in used] == [128, 256, 384]
 
 
 def test_the_viewer_knows_every_opcode_and_the_journal_follows(finish, path, capsys):
-    segments = [{"address": n, "segment_pool_id": (0, 0), "blocks": []} for n in range(9000)]
-    data = finish(j.every_kind(), segments=segments)
-    assert pickle.loads(data)["segments"] == segments
+    data = finish(j.every_kind(version=2))
     opcodes = list(pickletools.genops(data))
     assert {opcode.name for opcode, _, _ in opcodes} <= KNOWN
     offset = opcodes[-1][2] + 1
@@ -98,20 +109,19 @@ def test_the_viewer_knows_every_opcode_and_the_journal_follows(finish, path, cap
 
 @unsanitized
 def test_it_needs_little_memory_and_few_imports(path):
-    process = (journal := Journal(chunk=MiB)).process()
-    actions = np.tile([j.ALLOC, j.FREE], 750_000)
-    process.events(actions, 1 << 40, 64, process.stack(user(1)))
+    process = (journal := Journal(chunk=MiB, version=2)).process()
+    process.events(np.tile([j.ALLOC, j.FREE], 10_000), 1 << 40, 64, process.stack(user(1)))
+    *_, events = journal.chunks()
+    path.write_bytes(journal.save(path).read_bytes() + 75 * events)
     code = f"""
         import os, sys, numpy, memory
         from helpers import status
         before, modules = status("VmHWM"), set(sys.modules)
         from memory.recording import viewer_file
-        ours = {{"version": 1, "places": ["cpu"]}}
-        snapshot = {{"segments": [], "device_traces": [[]], "device_memory": ours}}
-        journal = os.open({str(journal.save(path))!r}, os.O_RDONLY)
+        journal = os.open({str(path)!r}, os.O_RDONLY)
         with open(os.devnull, "wb") as file:
-            viewer_file.write(file, journal, snapshot, 10**7)
+            left_out = viewer_file.write(file, journal, os.fstat(journal).st_size, 1_500_000)
         heavy = (set(sys.modules) - modules) & {{"rich", "torch", "memory.report.sections"}}
-        print(status("VmHWM") - before < 30 << 20, heavy)
+        print(left_out, status("VmHWM") - before < 30 << 20, heavy)
     """
-    assert child(code) == "True set()"
+    assert child(code) == "20000 True set()"

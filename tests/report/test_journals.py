@@ -7,6 +7,7 @@ import re
 import struct
 
 import journals as j
+import numpy as np
 import pytest
 from helpers import MiB
 from journals import Journal, run, user
@@ -127,7 +128,7 @@ def test_damaged_notes_and_chunks_give_a_warning(capsys, path):
     journal.process().alloc(1)
     path.write_bytes(b"dmchonk".join(journal.save(path).read_bytes().rsplit(b"dmchunk", 1)))
     (cpu,) = run(capsys, "report", path, "--json")
-    assert [text[:14] for text in cpu["warnings"]] == ["1 damaged page", "1 damaged note"]
+    assert [text[:14] for text in cpu["warnings"]] == ["1 damaged part", "1 damaged note"]
 
 
 def test_two_ids_with_one_name_are_one_place_and_our_frames_are_dropped(report):
@@ -156,8 +157,8 @@ def test_workers_may_give_one_stack_different_ids(report):
 
 def test_a_newer_journal_is_refused_with_both_numbers(capsys, path):
     data = Journal().save(path).read_bytes()
-    path.write_bytes(data[:16] + b"\2" + data[17:])
-    assert re.search("format 2.*format 1", run(capsys, "report", path, status=2))
+    path.write_bytes(data[:16] + b"\3" + data[17:])
+    assert re.search("format 3.*format 2", run(capsys, "report", path, status=2))
 
 
 def test_a_recording_that_stopped_says_why(report):
@@ -229,3 +230,24 @@ def test_a_journal_is_replayed_process_by_process(capsys, path):
         1800 + 2**35,
     )
     assert (shared["process"], shared["fits"], shared["peak_allocated"]) == ("worker", True, 300)
+
+
+def test_both_versions_tell_the_same_and_a_damaged_chunk_costs_only_itself(report, capsys, path):
+    old, new = (report(j.every_kind(version), "--json") for version in (1, 2))
+    assert old == new
+    data = j.every_kind(2).save(path).read_bytes()
+    path.write_bytes(data[:-3])  # as by a kill
+    assert run(capsys, "report", path, "--json") == new[:2]
+    last = data.rindex(b"dmc2", 0, data.rindex(b"dmc2"))
+    for at in (last, last + 30):  # the header of the worker's notes, and their text
+        path.write_bytes(data[:at] + b"?" + data[at + 1 :])
+        first, _, worker = run(capsys, "report", path, "--json")
+        assert (first["peak"], worker["peak"]["bytes"]) == (new[0]["peak"], 300)
+        assert first["warnings"] == ["1 damaged part(s) of the journal were skipped."]
+
+
+def test_a_journal_that_unpacks_past_the_limit_is_refused(capsys, path):
+    process = (journal := Journal(version=2)).process()
+    process.events(np.full(10_000, j.STEP), 0, 0)
+    text = run(capsys, "report", journal.save(path), "--max-size", "100KiB", status=2)
+    assert path.stat().st_size < 2000 and "raise --max-size" in text

@@ -40,7 +40,8 @@ def original_environment() -> dict[str, str]:
     with Ignoring(OSError), open("/proc/self/environ", "rb") as file:
         given = [each for each in file.read().split(b"\0") if each.startswith(b"LC_CTYPE=")]
         environment.pop("LC_CTYPE", None)
-        environment |= {"LC_CTYPE": os.fsdecode(each.partition(b"=")[2]) for each in given[:1]}
+        if given:
+            environment["LC_CTYPE"] = os.fsdecode(given[0].partition(b"=")[2])
     return environment
 
 
@@ -49,17 +50,24 @@ class Child:
         self, command: Command, environment: dict[str, str], address: str, kept: Collection[int]
     ) -> None:
         """From now on this process takes its signals in `wait`. Of the descriptors that it was
-        given it holds only standard error and `kept`, so that a pipe ends when the command's does."""
+        given it holds only standard error and `kept`, so a pipe ends when the command's does."""
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, _ALL)
         ignored_children = signal.signal(signal.SIGCHLD, signal.SIG_DFL) == signal.SIG_IGN
+        wait, go = os.pipe()  # the command must not run before it has a keeper
         with warnings.catch_warnings(action="ignore"):  # the watch's thread is safe in a fork
             self.pid = os.fork()
         if not self.pid:
+            os.close(go)
+            if not os.read(wait, 1):
+                os._exit(1)
             self._become(command, environment, ignored_children)
         _close_inherited({2, *kept})
         self.keeper = 0
         with Ignoring(OSError):  # as under a limit on processes
             self._start_keeper(address)
+        os.write(go, b"!")
+        os.close(go)
+        os.close(wait)
 
     def _become(self, command: Command, environment: dict[str, str], ignores: bool) -> NoReturn:
         status = 126

@@ -68,7 +68,7 @@ def kill_job(command: int, address: bytes) -> None:
         new = {
             pid
             for pid in {int(name) for name in names if name.isdecimal()} - job
-            if int((stat_of(pid)[1:] or [0])[0]) in job or address in read(pid, "environ")
+            if int((stat_of(pid)[1:] or [b"0"])[0]) in job or address in read(pid, "environ")
         }
     send(job, signal.SIGKILL)
 

@@ -26,7 +26,9 @@ class Recording:
         self.file = KeptFile(path, "--record", trace_file.is_trace, "trace", say)
         self._most_events, self._say = most_events, say
         self._journal: JournalWriter | None = None
-        self._noted: dict[int, tuple[object, ...]] = {}  # what the journal says of each live process
+        self._noted: dict[
+            int, tuple[object, ...]
+        ] = {}  # what the journal says of each live process
         self._ended: set[int] = set()
         self._version, self._sampled_at = -1, 0.0
         self._peak: dict[str, Any] = {}
@@ -72,7 +74,8 @@ class Recording:
                 yield NOTES, process, notes, len(notes)
             if count:
                 yield EVENTS, process, events, count
-            if is_last and self._noted.pop(process, None):
+            if is_last and process in self._noted:
+                del self._noted[process]
                 self._ended.add(process)
 
     def _sample_if_due(self) -> Iterator[_Part]:

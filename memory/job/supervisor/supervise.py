@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from _device_memory.startup import SUPERVISOR
-
 from memory._errors import BackendError
 from memory._native.signals import Ignoring
 from memory._native.watch import Watch, become_supervisor

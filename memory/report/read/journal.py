@@ -171,7 +171,7 @@ class _Process:
         are_steps = self._columns["actions"] == Action.STEP
         times, counts = self._columns["times"][are_steps], self._columns["sizes"][are_steps]
         if not (counts > 1).any():
-            return times
+            return np.asarray(times, np.int64)
         ends = np.cumsum(counts.clip(1, 1 << 32))
         numbers = np.linspace(1, ends[-1], min(int(ends[-1]), _MOST_STEPS))
         first = 2 * times[0] - times[1] if len(times) > 1 else times[0]

@@ -3,12 +3,14 @@
 namespace dm {
 
 static u64 distance(u64 a, u64 b) { return std::max(a, b) - std::min(a, b); }
-static u64 changed(u64 base, std::int64_t change) { return std::max<std::int64_t>(base + change, 0); }
+static u64 changed(u64 base, std::int64_t change) {
+  return std::max<std::int64_t>(base + change, 0);
+}
 
-ProcessAccount::ProcessAccount(u32 pid, const ProcessCounters& first) : now(first) {
+ProcessAccount::ProcessAccount(u32 pid, const ProcessCounters& first, bool inherits) : now(first) {
   figures.pid = pid;
   figures.name = process_name(pid);
-  if (now.has_executed) return;
+  if (!inherits) return;
   // Until a sample, what a fork has inherited counts for its parent.
   then_.anonymous = inheritable_ = now.anonymous;
 }
@@ -124,7 +126,8 @@ void ProcessAccount::estimate() {
   u64 faulted = minus(minus(now.faults, then_.faults) * SYSTEM_PAGE, changed(0, growth));
   u64 granted = area_ ? minus(area_->granted, granted_) : 0;
   u64 replaced = faulted + minus(granted, changed(0, pool_change)) + changed(0, -growth);
-  u64 newly_shared = mappings_.is_readable ? minus(now.shared, changed(then_.shared, shared_change)) : 0;
+  u64 newly_shared =
+      mappings_.is_readable ? minus(now.shared, changed(then_.shared, shared_change)) : 0;
   written_doubt = std::min(inheritable_, replaced) + newly_shared;
   promised_doubt = changed(0, pool_change) + mappings_.lazily_freed;
   drift = distance(now.files, then_.files) + distance(now.shared, then_.shared) + written_doubt +

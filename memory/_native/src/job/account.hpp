@@ -11,7 +11,8 @@ namespace dm {
 
 class ProcessAccount {
  public:
-  ProcessAccount(u32 pid, const ProcessCounters& first);
+  // `inherits`: it is a fork of another process of the job.
+  ProcessAccount(u32 pid, const ProcessCounters& first, bool inherits);
 
   // The area must stay mapped until it is replaced. It may be null.
   void set_area(MemberArea* area);

@@ -27,16 +27,19 @@ std::optional<ContainerUse> Container::use() const {
   FileText<8 * KiB> stat(group_.folder, "/memory.stat");
   std::string text = std::string("\n") + stat.text, prefix = group_.version_1 ? "\ntotal_" : "\n";
   auto has = [&](const char* key) { return text.find(prefix + key + " ") != text.npos; };
-  auto read = [&](const char* key) { return number_after(text.c_str(), (prefix + key + " ").c_str()); };
+  auto read = [&](const char* key) {
+    return number_after(text.c_str(), (prefix + key + " ").c_str());
+  };
   const char* anonymous = group_.version_1 ? "rss" : "anon";
   if (!has(anonymous)) return std::nullopt;
   ContainerUse use{read(anonymous), read("shmem")};
   u64 not_cache = read("active_anon") + read("inactive_anon") + read("unevictable");
   use.locked_files = std::min(read("unevictable"), minus(not_cache, use.anonymous + use.shared));
   if (group_.version_1) return use;
-  use.kernel = has("kernel")  // from Linux 5.18
-                   ? minus(read("kernel"), read("slab_reclaimable"))
-                   : read("kernel_stack") + read("pagetables") + read("percpu") + read("slab_unreclaimable");
+  use.kernel =
+      has("kernel")  // from Linux 5.18
+          ? minus(read("kernel"), read("slab_reclaimable"))
+          : read("kernel_stack") + read("pagetables") + read("percpu") + read("slab_unreclaimable");
   use.kernel += read("sock");
   return use;
 }

@@ -22,6 +22,8 @@ class Container {
   bool is_all_for(u64 job_limit) const;
 
   std::optional<ContainerUse> use() const;
+  // With the file cache. It is far quicker to read, and 0 outside a cgroup with a limit.
+  u64 charged() const { return *group_.folder ? group_.charged() : 0; }
 
   const ContainerLimits limits;
   const bool is_sandbox;

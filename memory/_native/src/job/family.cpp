@@ -26,7 +26,8 @@ bool Family::search() {
   while (dirent* entry = readdir(folder)) {
     u32 pid = parse_number(entry->d_name, 0);
     if (!pid || pids.count(pid)) continue;
-    if (auto known = strangers_.find(pid); known != strangers_.end() && known->second == entry->d_ino)
+    if (auto known = strangers_.find(pid);
+        known != strangers_.end() && known->second == entry->d_ino)
       strangers.insert(*known);
     else if (ProcessState state(pid); state.state)
       newcomers.emplace(state.parent, Newcomer{pid, entry->d_ino});

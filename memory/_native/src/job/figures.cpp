@@ -28,7 +28,8 @@ static std::string json_of(const ProcessFigures& each) {
 static std::vector<const ProcessFigures*> largest_first(const JobFigures& job) {
   std::vector<const ProcessFigures*> sorted;
   for (const ProcessFigures& each : job.processes) sorted.push_back(&each);
-  std::stable_sort(sorted.begin(), sorted.end(), [](auto* a, auto* b) { return a->used > b->used; });
+  std::stable_sort(sorted.begin(), sorted.end(),
+                   [](auto* a, auto* b) { return a->used > b->used; });
   return sorted;
 }
 
@@ -76,8 +77,9 @@ std::string JobFigures::describe_unrefusable() const {
     if (!most || each.other > most->other) most = &each;
   }
   if (most)
-    parts.emplace(other, "other memory, such as Python objects, which cannot be refused. The most, " +
-                             format_size(most->other) + ", is in process " + label(*most) + ".");
+    parts.emplace(other,
+                  "other memory, such as Python objects, which cannot be refused. The most, " +
+                      format_size(most->other) + ", is in process " + label(*most) + ".");
   for (auto& [path, nbytes] : written)
     parts.emplace(nbytes, "overwritten pages of the mapped file " + printable(path) + ".");
   for (auto [name, nbytes] : container) parts.emplace(nbytes, std::string(in_words(name)) + ".");

@@ -34,8 +34,20 @@ bool needs_look(JobTable& table, u64 nbytes) {
          seconds_now() > table.looked_at + 0.5;
 }
 
+// A process's first pages hold the scalars that its imports make. Refusing those would save next to
+// nothing, and end a new worker before it could pass the error on.
+bool is_among_first_pages(const JobLink& link, u64 nbytes) {
+  for (int backing = 0; backing < BACKINGS; ++backing)
+    nbytes += minus(link.area->committed[backing], link.area->inherited.committed[backing]);
+  return nbytes <= 2 * GRANULE;
+}
+
 bool make_room(Pool& pool, const JobLink& link, u64 nbytes) {
   JobTable& table = link.table();
+  if (is_among_first_pages(link, nbytes)) {
+    link.row().claimed += nbytes;
+    return true;
+  }
   if (needs_look(table, nbytes)) link.ask(LOOK);
   u64 shortage = try_claim(link, nbytes, table.doubt);
   if (!shortage) return true;
@@ -51,7 +63,9 @@ bool make_room(Pool& pool, const JobLink& link, u64 nbytes) {
     membership.drop_caches();
     link.ask(DROP);
     if (!try_claim(link, nbytes, 0)) return true;
-    if (minus(table.estimate(), table.granted - table.granted_at_look) + nbytes > table.level(LIMIT)) break;
+    if (minus(table.estimate(), table.granted - table.granted_at_look) + nbytes >
+        table.level(LIMIT))
+      break;
   }
   return false;
 }
@@ -67,7 +81,8 @@ class JobGate final : public Gate {
     try {
       links = new LinksInUse;
       membership.attend();
-      while (granted < (*links)->size() && make_room(pool, *(**links)[granted], claim.nbytes)) ++granted;
+      while (granted < (*links)->size() && make_room(pool, *(**links)[granted], claim.nbytes))
+        ++granted;
       if (granted == (*links)->size()) return (claim.state = links);
       refused_by = granted + 1;
     } catch (const std::bad_alloc&) {
@@ -126,7 +141,8 @@ class JobGate final : public Gate {
   static void look_if_notable(const JobLink& link, u64 nbytes) try {
     JobTable& table = link.table();
     u64 used = table.estimate();
-    bool is_peak = nbytes >= LARGE_CLAIM && used > table.peak + table.peak / 100 && table.is_watched();
+    bool is_peak =
+        nbytes >= LARGE_CLAIM && used > table.peak + table.peak / 100 && table.is_watched();
     if (is_peak || (!table.is_past_soft_limit && used > table.level(SOFT_LIMIT))) link.ask(LOOK);
   } catch (const std::bad_alloc&) {
   }

@@ -12,7 +12,8 @@ void KillLog::follow(Survey& survey) {
   if (!survey.departures.empty() || now > counted_at_ + 0.5) read_count(survey);
   for (auto& each : std::exchange(survey.departures, {})) departures_.emplace_back(now, each);
   settle(now - NEAR, 0);
-  while (!departures_.empty() && departures_.front().first < now - 3 * NEAR) departures_.pop_front();
+  while (!departures_.empty() && departures_.front().first < now - 3 * NEAR)
+    departures_.pop_front();
   if (now > second_ + 1) {
     recent_[1] = std::exchange(recent_[0], {});
     second_ = now;

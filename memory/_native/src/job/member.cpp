@@ -86,7 +86,8 @@ void Membership::replace_links(JobLinks links) {
   {
     Pause pause;
     follow(links.empty() ? nullptr : &links.back()->table().drops);
-    const JobLinks* before = present.exchange(links.empty() ? &no_links : new JobLinks(std::move(links)));
+    const JobLinks* before =
+        present.exchange(links.empty() ? &no_links : new JobLinks(std::move(links)));
     if (before != &no_links) replaced.push_back(before);
   }
   // The housekeeper may be asleep on a word in an old table, which unmapping does not disturb.
@@ -100,7 +101,8 @@ static void note_inheritance(MemberArea& area) {
   unsigned long long resident = 0, files = 0;
   std::sscanf(statm.text, "%*u %llu %llu", &resident, &files);
   area.inherited.anonymous = minus(resident, files) * SYSTEM_PAGE;
-  for (int i = 0; i < BACKINGS; ++i) area.inherited.committed[i] = process.host_figures[0]->committed[i];
+  for (int i = 0; i < BACKINGS; ++i)
+    area.inherited.committed[i] = process.host_figures[0]->committed[i];
   HostPages::for_each_range([&](Range range) { area.inherited.pool_rss += resident_part(range); });
   if (is_gvisor()) area.inherited.pool_rss = 0;  // which takes every page for resident
 }
@@ -111,7 +113,8 @@ int Membership::take_row(std::shared_ptr<JobFile> file, bool is_fork) {
   auto link = std::make_shared<JobLink>(JobLink{std::move(file), 0, {}});
   JobTable& table = link->table();
   auto find_row = [&] {
-    for (link->number = 0; link->number < std::min(table.capacity, JobTable::ROWS); ++link->number) {
+    for (link->number = 0; link->number < std::min(table.capacity, JobTable::ROWS);
+         ++link->number) {
       RowState free = RowState::Free;
       if (link->row().state.compare_exchange_strong(free, RowState::Filling)) return true;
     }
@@ -193,7 +196,8 @@ void Membership::say_goodbye(const std::string& closing) {
   LinksInUse links;
   for (auto& link : *links) {
     if (link == links->back()) link->area->closing.write(closing);
-    if (link->table().is_supervised && link->table().is_watched()) link->ask(closing.empty() ? LOOK : SAMPLE);
+    if (link->table().is_supervised && link->table().is_watched())
+      link->ask(closing.empty() ? LOOK : SAMPLE);
     link->area->is_exiting = true;
   }
 }

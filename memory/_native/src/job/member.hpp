@@ -76,7 +76,8 @@ class Membership final : Chore {
   void drop_caches_while_paused();
   double work() override;
 
-  std::mutex mutex_;  // guards the name, and the writing of ranges. No other lock is taken under it.
+  std::mutex
+      mutex_;  // guards the name, and the writing of ranges. No other lock is taken under it.
   std::string name_;
   Watch* watch_ = nullptr;  // if this process has founded its job
   const JobLinks* inherited_ = nullptr;

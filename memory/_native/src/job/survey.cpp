@@ -14,6 +14,7 @@ void Survey::look(Depth depth, bool searches) {
     container_read_at_ = seconds_now();
   }
   if (depth == DROP) drop_caches();
+  charged_ = container_->charged();
   u64 granted = 0;
   auto update = [&] {
     granted = table_.granted;  // before the figures that it has raised
@@ -55,6 +56,12 @@ bool Survey::check_soft_limit() {
 void Survey::answer(Depth depth) {
   if (depth >= SAMPLE) table_.figures.write(figures.json(table_.figures.MOST));
   if (depth == DROP) table_.details.write(figures.describe(table_.overgrown));
+}
+
+bool Survey::has_moved() const {
+  u64 much = std::max(8 * MiB, figures.used / 64), charged = container_->charged();
+  return table_.granted - table_.granted_at_look > much ||
+         std::max(charged, charged_) - std::min(charged, charged_) > much;
 }
 
 bool Survey::is_in_job(u32 pid) {
@@ -100,9 +107,12 @@ void Survey::find_processes() {
       continue;
     }
     ++at;
-    if (auto parent = processes_.find(counters.parent); parent != processes_.end() && !counters.has_executed)
+    if (auto parent = processes_.find(counters.parent);
+        parent != processes_.end() && !counters.has_executed)
       parent->second.account.note_fork();
-    processes_.emplace(pid, Process{ProcessAccount(pid, counters)}).first->second.order = ++seen_;
+    bool inherits = !counters.has_executed && family_.pids.count(counters.parent);
+    processes_.emplace(pid, Process{ProcessAccount(pid, counters, inherits)}).first->second.order =
+        ++seen_;
     is_stale = true;
   }
 }
@@ -171,14 +181,17 @@ void Survey::note_departure(Process& process) {
 void Survey::retire(u32 row) {
   auto member = members_.find(row);
   if (member == members_.end()) return;
-  if (auto its = processes_.find(member->second.pid); its != processes_.end() && its->second.row == row) {
+  if (auto its = processes_.find(member->second.pid);
+      its != processes_.end() && its->second.row == row) {
     its->second.account.set_area(nullptr);
     its->second.row = JobTable::ROWS;
   }
-  if (std::string text = member->second.area->closing.read(); !text.empty()) closings.push_back(text);
+  if (std::string text = member->second.area->closing.read(); !text.empty())
+    closings.push_back(text);
   RowState live = RowState::Live;
   if (member->second.area->serial == member->second.serial)
-    table_.rows[row].state.compare_exchange_strong(live, table_.hub.is_open ? RowState::Gone : RowState::Free);
+    table_.rows[row].state.compare_exchange_strong(
+        live, table_.hub.is_open ? RowState::Gone : RowState::Free);
   members_.erase(member);
 }
 
@@ -249,7 +262,8 @@ void Survey::add_container(const ContainerUse& use) {
     page_tables += account.is_borrowing ? 0 : account.now.page_tables;
   }
   if (table_.is_supervised)
-    for (u32 pid : {table_.founder, table_.helper.load()}) supervisor += ProcessCounters(pid).anonymous;
+    for (u32 pid : {table_.founder, table_.helper.load()})
+      supervisor += ProcessCounters(pid).anonymous;
   u64 kept = minus(use.anonymous, lazily_freed), others = minus(kept, anonymous);
   u64 kernel = use.kernel == UNLIMITED ? page_tables : use.kernel;
   figures.used = kept + use.shared + use.locked_files + kernel + promised;

@@ -31,6 +31,9 @@ class Survey {
   // For a member that has asked for this depth.
   void answer(Depth depth);
 
+  // Whether the job has plainly grown or shrunk since the last look, which this is cheaper than.
+  bool has_moved() const;
+
   bool is_in_job(u32 pid);
   const Container& container() const { return *container_; }
 
@@ -77,6 +80,7 @@ class Survey {
   const double began_ = seconds_now();
   std::optional<Container> container_;
   double container_read_at_ = 0;
+  u64 charged_ = 0;
   Family family_;
   std::map<u32, Member> members_;     // by row
   std::map<u32, Process> processes_;  // by pid

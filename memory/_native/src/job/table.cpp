@@ -7,7 +7,8 @@ namespace dm {
 
 constexpr u64 TABLE_SIZE = round_up(sizeof(JobTable), 64 * KiB);
 constexpr u64 VERSION = 1;  // of what the fields mean
-constexpr u64 LAYOUT = mix(mix(mix(VERSION, sizeof(JobTable)), sizeof(MemberArea)), sizeof(Channel));
+constexpr u64 LAYOUT =
+    mix(mix(mix(VERSION, sizeof(JobTable)), sizeof(MemberArea)), sizeof(Channel));
 
 u64 JobTable::level(Level which) {
   u64 lowest = std::min<u64>(ceilings[which], levels[which]);
@@ -53,7 +54,8 @@ std::shared_ptr<JobFile> JobFile::create(bool with_channels, int& descriptor) {
   table.proc_mount = proc_mount();
   table.founder = own_pid_in_proc();
   table.founder_started = ProcessState(table.founder).started;
-  for (int which = 0; which < LEVELS; ++which) table.levels[which] = table.ceilings[which] = UNLIMITED;
+  for (int which = 0; which < LEVELS; ++which)
+    table.levels[which] = table.ceilings[which] = UNLIMITED;
   return file;
 }
 

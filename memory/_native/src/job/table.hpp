@@ -109,8 +109,8 @@ struct MemberArea : HostFigures {
   Shared cached, arrow;       // `arrow` is UNLIMITED without Arrow
   Shared counted_cache;       // its part of the table's `cached`. The survey writes this one.
   SharedText<128> name;
-  SharedText<1024> obstacle;  // why some of its memory is not counted
-  SharedText<2048> closing;   // what it has to say at the job's end
+  SharedText<1024> obstacle;                       // why some of its memory is not counted
+  SharedText<2048> closing;                        // what it has to say at the job's end
   SharedText<MOST_RANGES * sizeof(Range)> ranges;  // its pools' addresses, in order
 };
 

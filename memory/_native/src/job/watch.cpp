@@ -4,6 +4,8 @@
 
 namespace dm {
 
+constexpr double TICK = 0.04;  // seconds between two looks, where those are cheap
+
 static double thread_seconds() {
   timespec time;
   clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
@@ -40,7 +42,8 @@ void* Watch::run(void* self) {
   // It keeps standard error as it is now, so a warning cannot land in a later file of that number.
   if (separate_descriptors(STDERR_FILENO + 1)) {
     int nothing = open("/dev/null", O_RDONLY);
-    for (int each = 0; each < STDERR_FILENO + !watch.has_standard_error_; ++each) dup2(nothing, each);
+    for (int each = 0; each < STDERR_FILENO + !watch.has_standard_error_; ++each)
+      dup2(nothing, each);
   }
   try {
     watch.found_and_serve();
@@ -81,9 +84,15 @@ void Watch::found_and_serve() {
     u32 asked = table.asked;
     if (is_stopping_) break;
     beat();
-    if (asked != table.answered || seconds_now() >= due) due = seconds_now() + serve(survey, asked);
+    if (asked != table.answered || seconds_now() >= due) {
+      due = seconds_now() + serve(survey, asked);
+    } else if (due > seconds_now() + TICK / 2 && urgent_.has_time() && survey.has_moved()) {
+      next_search_ = 0;
+      due = seconds_now() + serve(survey, asked);
+      urgent_.spend(look_cost_);
+    }
     door.answer([&](u32 pid) { return survey.is_in_job(pid); });
-    sleep_while(table.asked, asked, std::clamp(due - seconds_now(), 0.0, 0.1), true);
+    sleep_while(table.asked, asked, std::clamp(due - seconds_now(), 0.0, TICK), true);
   }
   survey.look(LOOK);
   remember(survey);
@@ -120,7 +129,7 @@ double Watch::serve(Survey& survey, u32 asked) {
 
   const JobFigures& now = survey.figures;
   bool is_close = now.used > std::min({now.limit, now.soft_limit, survey.container().size}) / 4 * 3;
-  return is_close ? std::max(0.02, 100 * look_cost_) : std::max(0.05, 200 * look_cost_);
+  return is_close ? std::max(TICK / 2, 100 * look_cost_) : std::max(TICK, 250 * look_cost_);
 }
 
 void Watch::sample_if_due(Survey& survey) {
@@ -131,7 +140,8 @@ void Watch::sample_if_due(Survey& survey) {
   u64 much = std::max(8 * MiB, now.used / 32);
   // It waits for growth to pause, since it would be out of date at once.
   bool has_paused = survey.drift < std::exchange(last_drift_, survey.drift) + much / 8;
-  bool is_wanted = (survey.is_stale || survey.drift > much) && (has_paused || survey.drift > now.used / 2);
+  bool is_wanted =
+      (survey.is_stale || survey.drift > much) && (has_paused || survey.drift > now.used / 2);
   u64 next = std::min(table.overgrown ? UNLIMITED : now.limit,
                       table.is_past_soft_limit ? UNLIMITED : now.soft_limit);
   bool is_urgent = now.used + survey.doubt > next && survey.doubt > much / 2;
@@ -178,7 +188,8 @@ void Watch::remember(Survey& survey) {
     unjoined_.erase(std::min_element(unjoined_.begin(), unjoined_.end(), [](auto& a, auto& b) {
       return a.second.second < b.second.second;
     }));
-  for (auto [from, to] : {std::pair(&survey.obstacles, &obstacles_), std::pair(&survey.closings, &closings_)})
+  for (auto [from, to] :
+       {std::pair(&survey.obstacles, &obstacles_), std::pair(&survey.closings, &closings_)})
     for (std::string& text : std::exchange(*from, {}))
       if (to->size() < MOST_NAMES) to->push_back(std::move(text));
 }
@@ -189,7 +200,8 @@ void Watch::keep_if_fuller(const JobFigures& now) {
   u64 slack = std::max(2 * MiB, now.peak / 100), detail = 0;
   for (const ProcessFigures& each : now.processes) detail += each.resident() + each.allocated;
   bool is_higher = now.used > fullest_used_ + slack || fullest_.processes.empty();
-  if (is_higher || (now.used + slack >= now.peak && detail + slack >= best_detail_)) {
+  bool is_as_good = now.used + slack >= now.peak && detail + slack >= best_detail_ && detail;
+  if (is_higher || is_as_good) {
     if (is_higher || detail > best_detail_ + slack) ++version_;
     best_detail_ = is_higher ? detail : std::max(detail, best_detail_);
     fullest_used_ = now.used;
@@ -203,11 +215,11 @@ std::string Watch::history() {
   std::string names;
   for (auto& [pid, each] : unjoined_)
     if (each.second)
-      names += (names.empty() ? "{" : ",{") + json_field("pid", pid) + json_field("used", each.second) +
-               "\"name\":" + json_string(each.first) + "}";
-  return "{\"peak\":" + fullest_.json() + ",\"last\":" + last_.json() + ",\"kills\":" + kills_.json() +
-         ",\"unjoined\":[" + names + "],\"past_soft_limit\":" +
-         (file->table().is_past_soft_limit ? "true}" : "false}");
+      names += (names.empty() ? "{" : ",{") + json_field("pid", pid) +
+               json_field("used", each.second) + "\"name\":" + json_string(each.first) + "}";
+  return "{\"peak\":" + fullest_.json() + ",\"last\":" + last_.json() +
+         ",\"kills\":" + kills_.json() + ",\"unjoined\":[" + names +
+         "],\"past_soft_limit\":" + (file->table().is_past_soft_limit ? "true}" : "false}");
 }
 
 std::vector<std::string> Watch::take_obstacles() {

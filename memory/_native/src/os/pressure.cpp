@@ -103,7 +103,8 @@ u64 ContainerLimits::swap_room(u64 room) const {
   }
   for (char* end = std::strchr(group.folder, 0); end; end = std::strrchr(group.folder, '/')) {
     *end = 0;
-    room = std::min(room, minus(read("/memory.swap.max", UNLIMITED), read("/memory.swap.current", 0)));
+    room =
+        std::min(room, minus(read("/memory.swap.max", UNLIMITED), read("/memory.swap.current", 0)));
   }
   return room;
 }

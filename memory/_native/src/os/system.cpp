@@ -51,6 +51,11 @@ void advise_huge_pages(Range range, bool wanted) {
   advise(range, wanted ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
 }
 
+void split_huge_pages(Range pages) {
+  constexpr int COLD = 20;  // Linux 5.4, which splits a huge page for advice on a part of it
+  for (u64 page : {pages.from, pages.to - SYSTEM_PAGE}) advise({page, page + SYSTEM_PAGE}, COLD);
+}
+
 void discard_pages(Range range) {
   if (!range.size()) return;
   constexpr int DONTNEED_LOCKED = 24;  // Linux 5.18; older C libraries lack the name

@@ -46,6 +46,10 @@ void unmap(Range range);
 u64 map_aligned(u64 size, int flags, int access = READ_WRITE);
 void advise_huge_pages(Range range, bool wanted);
 
+// Those at the ends of a range. What is discarded of a huge page otherwise stays charged to the
+// container until memory runs short.
+void split_huge_pages(Range pages);
+
 // Gives whole pages back, and leaves them reading as zero.
 void discard_pages(Range range);
 bool is_resident(u64 address);

@@ -34,7 +34,8 @@ static int printable_length(const char* at) {
   u32 least = length == 2 ? 0xa0 : length == 3 ? 0x800 : 0x10000;
   bool is_surrogate = code >= 0xd800 && code < 0xe000;
   bool moves_text = (code >= 0x2028 && code <= 0x202e) || (code >= 0x2066 && code <= 0x2069);
-  return first < 0xf5 && code >= least && code <= 0x10ffff && !is_surrogate && !moves_text ? length : 0;
+  return first < 0xf5 && code >= least && code <= 0x10ffff && !is_surrogate && !moves_text ? length
+                                                                                           : 0;
 }
 
 std::string printable(const std::string& text) {

@@ -100,6 +100,8 @@ bool HostPages::decommit(Range range) {
   }
   for (Range edge : {range.below(whole), range.above(whole)}) {
     if (!edge.size()) continue;
+    if (all_huge_ || (flags_of(edge.from) | flags_of(edge.to - 1)) & ADVISED)
+      split_huge_pages(edge);
     // Or khugepaged would fill the hole again.
     all_huge_ ? forbid_huge_pages(edge.outer(GRANULE)) : set_advice(edge.outer(GRANULE), false);
     discard_pages(edge);

@@ -82,7 +82,9 @@ void ChannelWriter::Wait::destroy() {
   for (int i = 0; i < channels.count_; ++i) {
     Outlet& outlet = channels.outlets_[i];
     Channel& channel = *outlet.channel;
-    auto has_room = [&] { return channel.events_written - channel.events_read < Channel::EVENTS / 2; };
+    auto has_room = [&] {
+      return channel.events_written - channel.events_read < Channel::EVENTS / 2;
+    };
     if (has_room())
       outlet.hub->ring();
     else

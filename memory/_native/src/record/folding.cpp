@@ -61,11 +61,13 @@ void Fold::find_highs(const Entry& entry) {
   Place& place = place_of(entry);
   if (is_segment_event(entry)) {
     place.runs.apply(entry);
-    if (std::int64_t now = place.runs.total; now > place.reserved.bytes) place.reserved = {now, event_};
+    if (std::int64_t now = place.runs.total; now > place.reserved.bytes)
+      place.reserved = {now, event_};
   } else if (action == Action::Alloc) {
     u64 window = std::min(entry.time() / (end_ / MOST_WINDOWS + 1), MOST_WINDOWS - 1);
     place.allocated += entry.size;
-    if (place.allocated > place.windows[window].bytes) place.windows[window] = {place.allocated, event_};
+    if (place.allocated > place.windows[window].bytes)
+      place.windows[window] = {place.allocated, event_};
     peak = std::max<std::int64_t>(peak, place.allocated);
     most_live_ = std::max(most_live_, ++live_);
     ++births_[window];
@@ -112,7 +114,8 @@ void Fold::mark(const Entry& entry, bool is_moment) {
     if (found != young_.end() && action == Action::FreeRequested) {
       if (found->second.place == entry.place) found->second.request = event_;
     } else if (found != young_.end()) {
-      if (const Young& block = found->second; block.birth != UNLIMITED && block.place == entry.place)
+      if (const Young& block = found->second;
+          block.birth != UNLIMITED && block.place == entry.place)
         for (u64 event : {block.birth, block.request, block.label, event_}) leave_out(event);
       young_.erase(found);
     }
@@ -145,7 +148,8 @@ void Fold::write_runs(u64 time) {
     Place& place = each.second;
     auto write_missing = [&](const Runs& from, const Runs& in, Action action) {
       for (auto [start, end] : from.ends) {
-        if (auto found = in.ends.find(start); found != in.ends.end() && found->second == end) continue;
+        if (auto found = in.ends.find(start); found != in.ends.end() && found->second == end)
+          continue;
         output.add({time << 8 | u8(action), start, end - start, 0, 0, id, 0});
         --removed[id];
       }

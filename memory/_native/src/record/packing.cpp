@@ -14,9 +14,11 @@ void Packer::add(const Entry& entry) {
   };
   if (!(entry.action() & ACTION_MASK)) return;
   if (!count_++) write(0);
-  bool is_new = entry.tags != last_.tags || entry.place != last_.place || entry.stream != last_.stream;
+  bool is_new =
+      entry.tags != last_.tags || entry.place != last_.place || entry.stream != last_.stream;
   u64 time = std::max(entry.time(), last_.time());
-  write((time - last_.time()) << TIME_SHIFT | (is_new ? NEW_CONTEXT : 0) | (entry.action() & ACTION_MASK));
+  write((time - last_.time()) << TIME_SHIFT | (is_new ? NEW_CONTEXT : 0) |
+        (entry.action() & ACTION_MASK));
   u64 step = entry.address - last_.address;
   write(step << 1 ^ -(step >> 63));
   write(entry.size);
