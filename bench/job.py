@@ -226,7 +226,7 @@ def kill(rounds):
 def long_recording(rounds):
     trace, page = Path("long.pickle"), Path("long.html").absolute()
     figures = collections.defaultdict(list)
-    for _ in range(min(rounds, 2)):
+    for _ in range(max(rounds // 4, 1)):
         job = start(*MEMORY, "run", "--record", trace, PROGRAM, "hundred-million")
         largest = highest = 0
         while not select.select([job.stdout], [], [], 0.1)[0]:

@@ -318,7 +318,8 @@ def commands_section() -> Iterator[str]:
     yield "## Commands"
     yield "`python -m memory` is the same command as `device-memory`."
     yield text_of(require("memory.cli", "main"))
-    for name, command in cli._COMMANDS.items():
+    for name in cli._COMMANDS:
+        command = cli._load(name)
         parser = argparse.ArgumentParser(add_help=False)
         command.add_arguments(parser)
         yield f"### device-memory {name}"

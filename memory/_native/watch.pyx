@@ -66,6 +66,11 @@ cdef class Watch:
     def version(self):
         return self.c.version()
 
+    def wait_for_change(self, u32 version, double seconds):
+        """For one thread alone. `stop` is a change too."""
+        with nogil:
+            self.c.wait_for_change(version, seconds)
+
     def set_children(self, u32 command, int soft_signal, u32 helper):
         self.c.file.get().table().helper.store(helper)
         self.c.set_command(command, soft_signal)

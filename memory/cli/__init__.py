@@ -7,6 +7,7 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 
 from memory._errors import Error
 from memory.recording.owners import as_text
@@ -31,11 +32,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
+def _load(name: str) -> ModuleType:
+    return importlib.import_module(f"memory.cli.{name.replace('-', '_')}")
+
+
 def _parser(names: Sequence[str] = _COMMANDS) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="device-memory")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name in names:
-        command = importlib.import_module(f"memory.cli.{name.replace('-', '_')}")
+        command = _load(name)
         help = command.HELP
         sub = commands.add_parser(name, help=help, description=help, allow_abbrev=False)
         sub.set_defaults(command=command)

@@ -81,7 +81,8 @@ cdef extern from "job/member.hpp" namespace "dm" nogil:
         int start(Settings&) except +
         void stop(u32 killed)
         void set_command(u32 pid, int signal)
-        u64 version()
+        u32 version()
+        void wait_for_change(u32 version, double seconds)
         string history() except +
         vector[string] take_obstacles() except +
         vector[string] closings() except +

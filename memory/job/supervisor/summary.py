@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import threading
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,13 +15,13 @@ from memory.job.supervisor import words
 from memory.recording import outputs
 from memory.recording.kept_file import KeptFile
 
-_PAUSE, _LONGEST_PAUSE = 0.04, 5.0  # seconds between two looks, and between two writes
+_PAUSE, _LONGEST_PAUSE = 0.03, 5.0  # seconds between two writes
 
 
 class Summary:
     def __init__(self, path: Path, say: Callable[[str], None]) -> None:
         self.file = KeptFile(path, "--summary", _is_summary, "summary", say)
-        self._say, self._has_ended = say, False
+        self._say, self._has_ended = say, threading.Event()
         self._thread: threading.Thread | None = None
 
     def prepare(self, watch: Watch) -> None:
@@ -36,16 +35,18 @@ class Summary:
             self._thread.start()
 
     def _keep_current(self, watch: Watch) -> None:
-        version, written_at = None, 0.0
-        while not self._has_ended:
-            if version != watch.version or time.monotonic() > written_at + _LONGEST_PAUSE:
-                version, written_at = watch.version, time.monotonic()
-                with Ignoring(OSError):  # the last write says so, if it fails too
-                    self._write(json.loads(watch.history()), None)
-            time.sleep(_PAUSE)
+        while not self._has_ended.is_set():
+            version = watch.version
+            with Ignoring(OSError):  # the last write says so, if it fails too
+                self._write(json.loads(watch.history()), None)
+            if not self._has_ended.wait(_PAUSE):
+                watch.wait_for_change(version, _LONGEST_PAUSE)
+
+    def stop(self) -> None:
+        """Before the watch's own `stop`, which wakes the thread."""
+        self._has_ended.set()
 
     def finish(self, history: dict[str, Any], status: int) -> None:
-        self._has_ended = True
         if self._thread is not None:
             self._thread.join()
         try:

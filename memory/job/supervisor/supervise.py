@@ -77,6 +77,8 @@ def supervise(plan: Plan) -> NoReturn:
     status = command.wait(obstacles.tell)
     try:
         was_killed = os.WIFSIGNALED(status) and os.WTERMSIG(status) == signal.SIGKILL
+        if summary is not None:
+            summary.stop()
         watch.stop(command.pid if was_killed else 0)
         obstacles.tell()
         _sum_up(watch, command, status, summary, recording)

@@ -109,7 +109,8 @@ Door::~Door() {
 }
 
 void Door::answer(const std::function<bool(u32)>& is_in_job) const {
-  for (int served = 0; socket_ >= 0 && served < 64; ++served) {
+  pollfd waiting{socket_, POLLIN, 0};
+  for (int served = 0; served < 64 && poll(&waiting, 1, 0) == 1; ++served) {
     int connection = accept4(socket_, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK);
     if (connection < 0) return;
     if (is_in_job(peer_of(connection).pid)) {

@@ -28,6 +28,7 @@ void Watch::stop(u32 killed) {
   ++file->table().asked;
   wake_all_processes(file->table().asked);
   thread_.stop();
+  tell_change();
 }
 
 void Watch::set_command(u32 pid, int signal) {
@@ -119,7 +120,7 @@ double Watch::serve(Survey& survey, u32 asked) {
     if (!was_asked) sample_if_due(survey);
   }
   warn_if_overgrown(survey);
-  if (survey.check_soft_limit()) ++version_;
+  if (survey.check_soft_limit()) tell_change();
   if (table.is_past_soft_limit && command_)
     if (int signal = soft_signal_.exchange(0)) kill(command_, signal);
   if (was_asked) survey.answer(wanted);
@@ -129,7 +130,7 @@ double Watch::serve(Survey& survey, u32 asked) {
 
   const JobFigures& now = survey.figures;
   bool is_close = now.used > std::min({now.limit, now.soft_limit, survey.container().size}) / 4 * 3;
-  return is_close ? std::max(TICK / 2, 100 * look_cost_) : std::max(TICK, 250 * look_cost_);
+  return is_close ? std::max(TICK / 2, 100 * look_cost_) : std::max(TICK, 300 * look_cost_);
 }
 
 void Watch::sample_if_due(Survey& survey) {
@@ -142,14 +143,22 @@ void Watch::sample_if_due(Survey& survey) {
   bool has_paused = survey.drift < std::exchange(last_drift_, survey.drift) + much / 8;
   bool is_wanted =
       (survey.is_stale || survey.drift > much) && (has_paused || survey.drift > now.used / 2);
+  // Where the last one only confirmed the counters, and the job is no larger, the next can wait.
+  bool is_settled = !survey.is_stale && now.used < sampled_used_ + much;
+  is_wanted &= !is_settled || seconds_now() > sampled_at_ + patience_;
   u64 next = std::min(table.overgrown ? UNLIMITED : now.limit,
                       table.is_past_soft_limit ? UNLIMITED : now.soft_limit);
   bool is_urgent = now.used + survey.doubt > next && survey.doubt > much / 2;
   Budget& budget = is_urgent ? urgent_ : routine_;
   if (!(is_wanted || is_urgent) || !budget.has_time()) return;
   double began = thread_seconds();
+  u64 estimate = now.used;
   survey.look(SAMPLE);
   budget.spend(thread_seconds() - began);
+  bool was_right = is_settled && now.used < estimate + much && estimate < now.used + much;
+  patience_ = was_right ? std::min(4 * patience_ + 0.5, 30.0) : 0;
+  sampled_used_ = was_right ? std::max(sampled_used_, now.used) : now.used;
+  sampled_at_ = seconds_now();
 }
 
 void Watch::warn_if_overgrown(Survey& survey) {
@@ -176,7 +185,7 @@ void Watch::remember(Survey& survey) {
   if (has_moved || kills != kills_.count() || now.processes.size() != last_.processes.size() ||
       !survey.obstacles.empty()) {
     told_used_ = now.used;
-    ++version_;
+    tell_change();
   }
   if (!now.processes.empty() || last_.processes.empty()) last_ = now;
   for (const ProcessFigures& each : now.processes)
@@ -202,12 +211,17 @@ void Watch::keep_if_fuller(const JobFigures& now) {
   bool is_higher = now.used > fullest_used_ + slack || fullest_.processes.empty();
   bool is_as_good = now.used + slack >= now.peak && detail + slack >= best_detail_ && detail;
   if (is_higher || is_as_good) {
-    if (is_higher || detail > best_detail_ + slack) ++version_;
+    if (is_higher || detail > best_detail_ + slack) tell_change();
     best_detail_ = is_higher ? detail : std::max(detail, best_detail_);
     fullest_used_ = now.used;
     fullest_ = now;
   }
   fullest_.used = fullest_.peak = now.peak;
+}
+
+void Watch::tell_change() {
+  ++version_;
+  wake_one(version_);
 }
 
 std::string Watch::history() {

@@ -26,7 +26,8 @@ class Watch {
   void set_command(u32 pid, int signal);
 
   // It changes when `history` would say something new.
-  u64 version() const { return version_; }
+  u32 version() const { return version_; }
+  void wait_for_change(u32 version, double seconds) { sleep_while(version_, version, seconds); }
 
   // As JSON: the job at its `peak` and when `last` seen, the `kills`, and who was `unjoined`.
   std::string history();
@@ -42,6 +43,7 @@ class Watch {
   double serve(Survey& survey, u32 asked);
   void sample_if_due(Survey& survey);
   void warn_if_overgrown(Survey& survey);
+  void tell_change();
   void remember(Survey& survey);
   void keep_if_fuller(const JobFigures& now);
 
@@ -50,13 +52,14 @@ class Watch {
   std::atomic<u32> has_started_{0}, command_{0}, killed_{0};
   std::atomic<int> soft_signal_{0};
   std::atomic<bool> is_stopping_{false};
-  std::atomic<u64> version_{0};
+  std::atomic<u32> version_{0};
   int error_ = 0;
   bool has_standard_error_ = false;
 
   // These are the thread's own.
   Budget routine_{0.004, 0.3}, urgent_{0.05, 0.5};
-  double next_search_ = 0, look_cost_ = 0;
+  double next_search_ = 0, look_cost_ = 0, sampled_at_ = 0, patience_ = 0;
+  u64 sampled_used_ = 0;
   u64 last_drift_ = 0, joined_ = 0, fullest_used_ = 0, best_detail_ = 0, told_used_ = 0;
 
   std::mutex mutex_;  // guards the rest
