@@ -61,6 +61,9 @@ def main(arguments: argparse.Namespace) -> int:
             ("--soft-limit", arguments.soft_limit),
         )
     )
+    for flag, size in (("--job-limit", job_limit), ("--soft-limit", soft_limit)):
+        if size is not None and size < 1 << 20:
+            raise InvalidValueError(f"{flag} is only {size} bytes; give a unit, as in 90% or 8GiB")
     if job_limit is not None and soft_limit is not None and soft_limit >= job_limit:
         raise InvalidValueError(
             f"--soft-limit must be below --job-limit {arguments.job_limit}, "

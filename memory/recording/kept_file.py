@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import fcntl
 import os
@@ -89,6 +90,20 @@ class KeptFile:
         with Ignoring(FileNotFoundError):
             if not self._is_at_its_path() or self.has_been_changed():
                 raise _Taken
+
+    def replace_for_good(self, write: Callable[[BinaryIO], object]) -> None:
+        """The last time, which is the only time for a stream."""
+        if not self.is_stream:
+            Path(os.path.realpath(self.path)).parent.mkdir(parents=True, exist_ok=True)
+            return self.replace(write, sync=True)
+        with contextlib.ExitStack() as held:
+            if self.path.is_fifo():
+                try:  # it stays open, or a reader would see an end
+                    held.callback(os.close, os.open(self.path, os.O_WRONLY | os.O_NONBLOCK))
+                except OSError:
+                    if outputs.descriptor_of(self.path) is None:
+                        self._say(f"waiting for a reader of {self.path}")
+            write(held.enter_context(outputs.replacing(self.path)))
 
     def discard_if_unused(self) -> None:
         """For a run that has not started after all."""

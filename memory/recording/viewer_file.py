@@ -1,7 +1,7 @@
 """Writes the file that a run leaves: a trace for torch's viewer, the journal, a footer.
 
 It makes no object for an event: the standard pickler would hold a dict for each until its end,
-which for a million takes several seconds and over 500 MiB. The events of a batch are pickled alike,
+which for a million takes over 3 s and 600 MiB. The events of a batch are pickled alike,
 byte for byte, and NumPy fills in the fields.
 """
 
@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from memory._native.record import Action
-from memory.recording import journal_file, outputs, trace_file
+from memory.recording import journal_file, trace_file
 from memory.recording.event_arrays import EVENT, Records, batches
 from memory.recording.final_snapshot import final_snapshot
 from memory.recording.journal_file import EVENTS, NOTES, Chunk, JournalFile
@@ -39,13 +39,10 @@ def finish(file: KeptFile, journal: JournalWriter, most_events: int) -> int:
         nonlocal left_out
         left_out = write(target, journal.descriptor, journal.size, most_events)
 
-    if file.is_stream:
-        with outputs.replacing(file.path) as stream:
-            write_to(stream)
-    else:
+    if not file.is_stream:
         room = min(journal.free_space() // 4, largest_file()) - journal.size
         most_events = min(most_events, max(room, 0) // _LARGEST_EVENT)
-        file.replace(write_to, sync=True)
+    file.replace_for_good(write_to)
     return left_out
 
 

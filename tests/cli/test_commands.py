@@ -152,9 +152,9 @@ def is_gone(pid):
 
 
 def test_killing_run_leaves_no_orphan():
-    script = "(setsid sleep 200 &); env -i sleep 200 & echo; wait"
+    script = "(env -i sleep 200 &); sleep 2; (setsid sleep 200 &); env -i sleep 200 & echo; wait"
     with started("sh", "-c", script) as run:
-        assert eventually(lambda: len(descendants(run.pid)) == 3)
+        assert eventually(lambda: len(descendants(run.pid)) == 4)
         everyone = [each.pid for each in psutil.Process(run.pid).children(True)]
         run.kill()
         assert eventually(lambda: all(map(is_gone, everyone)))

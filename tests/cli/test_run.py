@@ -65,6 +65,7 @@ def test_a_program_that_runs_out_of_memory_leaves_its_trace(run, tmp_path):
         (["--soft-limit", "2GiB", "--job-limit", "1GiB"], ["program.py"], "must be below"),
         (["--soft-signal", "USR1"], ["program.py"], "needs --soft-limit"),
         (["--soft-limit", "1GiB", "--soft-signal", "USR3"], ["program.py"], "'USR3'"),
+        (["--job-limit", "90"], ["program.py"], "only 90 bytes"),
         (["--record", "."], ["program.py"], "Is a directory"),
     ],
 )

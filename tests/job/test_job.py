@@ -360,7 +360,7 @@ def test_every_descendant_counts_whatever_it_is_and_however_many(program):
         """,
         *("--job-limit", "500MiB"),
     )
-    assert re.search(r"dd \(pid \d+\) used up to 200\.\d+ MiB, and did not join", result.stderr)
+    assert re.search(r"dd \(pid \d+\) used up to 200\.\d+ MiB without the library", result.stderr)
 
 
 @pytest.mark.parametrize("make", ["zeros", "ones"])
@@ -486,3 +486,19 @@ def test_the_limit_holds_while_the_watch_is_stopped_or_gone(program):
         print(array_fits(200), array_fits(400), len(memory.job_stats().processes))
     """)
     assert result.stdout == "True False 1\n", result.stderr
+
+
+def test_short_lived_forks_do_not_raise_the_peak(program):
+    program(
+        """
+        held = np.ones(200 * MiB, np.uint8)
+        for turn in range(300):
+            if not os.fork():
+                np.ones(8 * MiB, np.uint8), os._exit(0)
+            if turn % 3 == 0:
+                memory.job_stats()  # which may come before the child has joined
+            os.wait()
+        assert memory.job_stats().peak < 300 * MiB
+        """,
+        "--no-devices",
+    )

@@ -174,6 +174,7 @@ def test_a_limit_on_the_size_of_files_does_not_stop_the_program(record, kib):
         ("open('t.pickle', 'w').write('mine')", False),
         ("open('new', 'w').write('mine'); os.replace('new', 't.pickle')", True),
         ("os.remove('t.pickle')", True),
+        ("import shutil; shutil.rmtree(os.getcwd())", True),
     ],
 )
 def test_nothing_done_to_the_file_hurts_the_program(record, report, tmp_path, act, is_kept):

@@ -1,9 +1,10 @@
 """The level that refuses nothing, and its signal."""
 
 import json
+import sys
 
 import pytest
-from helpers import MiB, unsanitized
+from helpers import COMMAND, MiB, python, unsanitized
 
 import memory
 
@@ -62,7 +63,17 @@ def test_a_fork_that_founds_a_job_counts_what_it_has_inherited(program):
         held = b"x" * (100 * MiB)
         for _ in range(20):
             if not os.fork():
-                memory.init(job_soft_limit="90MiB")
+                memory.init(job_soft_limit="45MiB")  # it has half of what it shares
                 os._exit(memory.past_soft_limit())
             assert os.wait()[1] == 1 << 8
     """)
+
+
+def test_behind_a_launcher_the_process_that_handles_the_signal_gets_it():
+    code = (
+        "import signal, sys, time; signal.signal(signal.SIGUSR1, lambda *_: sys.exit(5))\n"
+        "held = b'x' * (150 << 20)\nfor _ in range(2000): time.sleep(0.05)"
+    )
+    launcher = ["sh", "-c", '"$@"; echo $?', "sh", sys.executable, "-c", code]
+    result = python(COMMAND, "run", "--soft-limit", "99MiB", "--soft-signal", "USR1", *launcher)
+    assert (result.returncode, result.stdout) == (0, "5\n")

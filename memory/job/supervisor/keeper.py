@@ -17,12 +17,15 @@ STOPPING, RESUMED = 200, 201  # the supervisor stops because the command has; it
 
 def main(command: int, address: bytes) -> None:
     supervisor, is_stopped = os.getppid(), False
+    children: dict[int, list[bytes]] = {}
     while True:
-        if not select.select([0], [], [], 0.05 if is_stopped else None)[0]:
-            if stat_of(command)[:1] != [b"T"]:  # it alone has been continued, or killed
+        if not select.select([0], [], [], 0.05 if is_stopped else 0.25)[0]:
+            children = children_of(supervisor) or children
+            if is_stopped and stat_of(command)[:1] != [b"T"]:  # it alone has been continued
                 os.kill(supervisor, signal.SIGCONT)
         elif not (request := os.read(0, 1)):
-            return kill_job(command, address)
+            orphans = {pid for pid, start in children.items() if start == started(pid) != []}
+            return kill_job({command, *orphans} - {os.getpid()}, address)
         elif request[0] in (STOPPING, RESUMED):
             is_stopped = request[0] == STOPPING and sees_own_namespace()
         else:
@@ -48,6 +51,16 @@ def stat_of(pid: int) -> list[bytes]:
     return read(pid, "stat").rpartition(b")")[2].split()
 
 
+def started(pid: int) -> list[bytes]:
+    return stat_of(pid)[19:20]
+
+
+def children_of(pid: int) -> dict[int, list[bytes]]:
+    """With their start times. Among the supervisor's are the job's orphans."""
+    numbers = read(pid, f"task/{pid}/children").split() if sees_own_namespace() else []
+    return {int(each): started(int(each)) for each in numbers}
+
+
 def send(pids: set[int], number: int) -> None:
     for pid in pids:
         try:
@@ -56,11 +69,10 @@ def send(pids: set[int], number: int) -> None:
             continue
 
 
-def kill_job(command: int, address: bytes) -> None:
-    """They are stopped first, so that none forks or is orphaned during the search. Those that were
-    orphans already are known by the job's address in their environment."""
+def kill_job(new: set[int], address: bytes) -> None:
+    """They are stopped first, so that none forks or is orphaned during the search. The newest
+    orphans are known only by the job's address in their environment."""
     job: set[int] = set()
-    new = {command}
     while new:
         send(new, signal.SIGSTOP)
         job |= new

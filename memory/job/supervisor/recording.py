@@ -113,7 +113,9 @@ class Recording:
 
             left_out = viewer_file.finish(self.file, self._journal, self._most_events)
         except (OSError, MemoryError, ImportError) as error:
-            return self._say(f"{self.file.path} was not finished for torch's viewer: {error!r}")
+            is_there = not self.file.is_stream and not self.file.is_missing()
+            what = "was not finished for torch's viewer" if is_there else "was not saved"
+            return self._say(f"{self.file.path} {what}: {str(error) or 'out of memory'}")
         note = f"; torch's viewer will not show its oldest {left_out:,} events" if left_out else ""
         self._say(f"trace saved to {self.file.path}{note}")
 

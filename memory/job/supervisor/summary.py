@@ -12,7 +12,6 @@ from typing import Any
 from memory._native.signals import Ignoring
 from memory._native.watch import Watch
 from memory.job.supervisor import words
-from memory.recording import outputs
 from memory.recording.kept_file import KeptFile
 
 _PAUSE, _LONGEST_PAUSE = 0.03, 5.0  # seconds between two writes
@@ -55,13 +54,9 @@ class Summary:
             self._say(f"the summary was not saved: {error}")
 
     def _write(self, history: dict[str, Any], status: int | None) -> None:
-        data = json.dumps(_summary(history, status), indent=2 if status is not None else None)
-        text = data.encode() + b"\n"
-        if self.file.is_stream:
-            with outputs.replacing(self.file.path) as file:
-                file.write(text)
-        else:
-            self.file.replace(lambda file: file.write(text), sync=status is not None)
+        data = json.dumps(_summary(history, status), indent=None if status is None else 2)
+        replace = self.file.replace if status is None else self.file.replace_for_good
+        replace(lambda file: file.write(data.encode() + b"\n"))
 
 
 def is_complete(status: int) -> bool:

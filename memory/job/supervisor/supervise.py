@@ -115,13 +115,13 @@ def _sum_up(
     if summary is not None and not summary.file.is_stream:
         summary.finish(history, status)
     command.allow_interruption()
-    for line in (*ending, *words.describe(history)):
+    for line in (*ending, *words.describe(history, recording is not None)):
         say(line)
     if summary is not None and summary.file.is_stream:
         summary.finish(history, status)
     if recording is not None:
         recording.finish_for_viewer()
-    for line in words.closings(watch.closings()):
+    for line in words.closings(watch.closings(), history["peak"]):
         say(line)
 
 

@@ -42,7 +42,7 @@ def ending(history: Data, status: int, command: int) -> Iterator[str]:
         yield "the command was ended by SIGKILL, and not by the kernel's OOM killer"
 
 
-def describe(history: Data) -> Iterator[str]:
+def describe(history: Data, records: bool) -> Iterator[str]:
     peak = history["peak"]
     before = history["kills"][0]["before"] if history["kills"] else None
     if before is not None:
@@ -53,10 +53,16 @@ def describe(history: Data) -> Iterator[str]:
         yield from _holders(peak)
     if history["past_soft_limit"] and (soft := history["last"]["soft_limit"]) is not None:
         yield f"the job passed its soft limit of {format_size(soft)}"
-    for each in sorted(history["unjoined"], key=lambda each: -each["used"])[:_MOST_PROCESSES]:
+    unjoined = history["unjoined"] if records or peak["limit"] is not None else []
+    for each in sorted(unjoined, key=lambda each: -each["used"])[:_MOST_PROCESSES]:
         yield (
-            f"{_label(each)} used up to {format_size(each['used'])}, and did not join the job: "
+            f"{_label(each)} used up to {format_size(each['used'])} without the library: "
             "it was counted, but could not be refused or traced"
+        )
+    if (left := history["left_running"]) and (records or peak["limit"] is not None):
+        yield (
+            f"{left} process{'es are' if left > 1 else ' is'} left running. The job has ended, so "
+            "nothing more is recorded, and only those that had joined stay under a limit."
         )
 
 
@@ -107,8 +113,10 @@ def unattributed(job: Data) -> int:
     return sum(max(each["other"] - (each["arrow"] or 0), 0) for each in job["processes"])
 
 
-def closings(texts: list[str]) -> Iterator[str]:
-    """Each is a process's name, and then its lines."""
+def closings(texts: list[str], peak: Data) -> Iterator[str]:
+    """Each is a process's name, and then its lines. The name is left out for the only large one."""
+    largest = max(peak["processes"], key=lambda each: each["resident"], default={"name": ""})
     for text in texts:
-        name, *lines = map(as_text, text.split("\n"))
-        yield from (line if len(texts) == 1 else f"{name}: {line}" for line in lines)
+        name, *lines = text.split("\n")
+        label = "" if len(texts) == 1 and name == largest["name"] else f"{name}: "
+        yield from (as_text(label + line) for line in lines)

@@ -23,7 +23,9 @@ void ProcessAccount::set_area(MemberArea* area) {
   if (!area || !area->is_fork) return;
   unwritten_of_parent_ = minus(area->inherited.committed[HOST_PAGES], area->inherited.pool_rss);
   shared_committed_ = area->inherited.committed[SHARED_PAGES];
-  if (mappings_.is_readable) return;
+  // A sample from before it had an area could not tell its pool's pages, so it starts afresh.
+  mappings_ = {};
+  other_change_ = 0;
   if (area->inherited.anonymous) then_.anonymous = area->inherited.anonymous;
   inheritable_ = then_.anonymous;
   pool_rss_ = std::min(area->inherited.pool_rss, then_.anonymous);

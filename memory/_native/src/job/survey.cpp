@@ -64,6 +64,26 @@ bool Survey::has_moved() const {
          std::max(charged, charged_) - std::min(charged, charged_) > much;
 }
 
+std::vector<u32> Survey::receivers(u32 command, int signal) const {
+  auto handles = [&](const Process& each) {
+    return each.account.now.handled_signals >> (signal - 1) & 1;
+  };
+  auto is_below_one = [&](const Process& each) {
+    auto above = processes_.find(each.account.now.parent);
+    for (u64 left = processes_.size(); left && above != processes_.end(); --left) {
+      if (handles(above->second)) return true;
+      above = processes_.find(above->second.account.now.parent);
+    }
+    return false;
+  };
+  std::vector<u32> found;
+  for (auto& [pid, process] : processes_)
+    if (handles(process) && !is_below_one(process)) found.push_back(pid);
+  bool has_our_numbers = table_.founder == u32(getpid());
+  bool is_for_command = std::count(found.begin(), found.end(), command) || found.empty();
+  return is_for_command || !has_our_numbers ? std::vector{command} : found;
+}
+
 bool Survey::is_in_job(u32 pid) {
   family_.search();
   return family_.pids.count(pid);
@@ -141,6 +161,7 @@ void Survey::pair_members() {
       if (process.account.area()) ended.push_back(is_newer ? process.row : row);
       if (!is_newer) continue;
       process.row = row;
+      is_stale = true;
       process.account.set_area(member.area.operator->());
     } else if (!member.pid && (member.area->pid || seconds_now() > member.first_seen + 2)) {
       ended.push_back(row);

@@ -34,6 +34,10 @@ class Survey {
   // Whether the job has plainly grown or shrunk since the last look, which this is cheaper than.
   bool has_moved() const;
 
+  // The command, if it handles the signal. If not, as a launcher or a shell does not, the highest
+  // processes that do. With none of those, the command all the same.
+  std::vector<u32> receivers(u32 command, int signal) const;
+
   bool is_in_job(u32 pid);
   const Container& container() const { return *container_; }
 

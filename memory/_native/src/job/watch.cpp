@@ -122,7 +122,8 @@ double Watch::serve(Survey& survey, u32 asked) {
   warn_if_overgrown(survey);
   if (survey.check_soft_limit()) tell_change();
   if (table.is_past_soft_limit && command_)
-    if (int signal = soft_signal_.exchange(0)) kill(command_, signal);
+    if (int signal = soft_signal_.exchange(0))
+      for (u32 pid : survey.receivers(command_, signal)) kill(pid, signal);
   if (was_asked) survey.answer(wanted);
   remember(survey);
   table.answered = asked;
@@ -187,6 +188,7 @@ void Watch::remember(Survey& survey) {
     told_used_ = now.used;
     tell_change();
   }
+  running_ = now.processes.size();
   if (!now.processes.empty() || last_.processes.empty()) last_ = now;
   for (const ProcessFigures& each : now.processes)
     if (each.joined)
@@ -207,7 +209,8 @@ void Watch::remember(Survey& survey) {
 // peak, the one with the most that is resident and allocated says the most.
 void Watch::keep_if_fuller(const JobFigures& now) {
   u64 slack = std::max(2 * MiB, now.peak / 100), detail = 0;
-  for (const ProcessFigures& each : now.processes) detail += each.resident() + each.allocated;
+  for (const ProcessFigures& each : now.processes)
+    detail += each.resident() + each.allocated + (each.arrow == UNLIMITED ? 0 : each.arrow);
   bool is_higher = now.used > fullest_used_ + slack || fullest_.processes.empty();
   bool is_as_good = now.used + slack >= now.peak && detail + slack >= best_detail_ && detail;
   if (is_higher || is_as_good) {
@@ -232,8 +235,9 @@ std::string Watch::history() {
       names += (names.empty() ? "{" : ",{") + json_field("pid", pid) +
                json_field("used", each.second) + "\"name\":" + json_string(each.first) + "}";
   return "{\"peak\":" + fullest_.json() + ",\"last\":" + last_.json() +
-         ",\"kills\":" + kills_.json() + ",\"unjoined\":[" + names +
-         "],\"past_soft_limit\":" + (file->table().is_past_soft_limit ? "true}" : "false}");
+         ",\"kills\":" + kills_.json() + ",\"unjoined\":[" + names + "]," +
+         json_field("left_running", running_) +
+         "\"past_soft_limit\":" + (file->table().is_past_soft_limit ? "true}" : "false}");
 }
 
 std::vector<std::string> Watch::take_obstacles() {

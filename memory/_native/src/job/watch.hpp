@@ -22,7 +22,8 @@ class Watch {
   // After a last look. `killed` is a process that has died of SIGKILL, or 0.
   void stop(u32 killed = 0);
 
-  // The command gets `signal`, unless that is 0, when the job passes its soft limit.
+  // The command, or those that it has started, get `signal`, unless that is 0, when the job passes
+  // its soft limit.
   void set_command(u32 pid, int signal);
 
   // It changes when `history` would say something new.
@@ -64,6 +65,7 @@ class Watch {
 
   std::mutex mutex_;  // guards the rest
   JobFigures fullest_, last_;
+  u64 running_ = 0;
   KillLog kills_;
   std::map<u32, std::pair<std::string, u64>> unjoined_;  // their names and sizes, by pid
   std::vector<std::string> obstacles_, closings_;

@@ -5,7 +5,10 @@
 namespace dm {
 
 std::atomic<void (*)(bool)> housekeeper_observer{[](bool) {}};
-static __thread bool has_own_descriptors = false;
+// The thread, while it has descriptors of its own. A thread-local would cost it a malloc.
+static std::atomic<pthread_t> separate_thread{};
+
+static bool has_own_descriptors() { return separate_thread == pthread_self(); }
 
 class Housekeeper {
  public:
@@ -55,8 +58,9 @@ class Housekeeper {
 
   static void* run(void* self) {
     auto& keeper = *static_cast<Housekeeper*>(self);
-    has_own_descriptors = keeper.is_separate_ && separate_descriptors(0);
+    if (keeper.is_separate_ && separate_descriptors(0)) separate_thread = pthread_self();
     while (!keeper.thread.is_stopping() && keeper.work_and_sleep()) continue;
+    separate_thread = pthread_t{};
     return nullptr;
   }
 
@@ -87,7 +91,7 @@ class Housekeeper {
   }
 
   static void do_chore(Chore& chore) {
-    if (chore.needs_descriptors_ && has_own_descriptors) return;  // a restart is on its way
+    if (chore.needs_descriptors_ && has_own_descriptors()) return;  // a restart is on its way
     double unwoken = chore.due_ = Chore::NEVER, pause = chore.work();
     chore.due_.compare_exchange_strong(unwoken, seconds_now() + pause);
   }
@@ -140,7 +144,7 @@ void Chore::follow(std::atomic<u32>* word) {
   housekeeper.followed = word;
 }
 
-bool Chore::sees_descriptors() { return !has_own_descriptors; }
+bool Chore::sees_descriptors() { return !has_own_descriptors(); }
 
 Pause::Pause() { housekeeper.working.lock(); }
 Pause::~Pause() { housekeeper.working.unlock(); }

@@ -46,8 +46,11 @@ std::string process_name(u32 pid) {
 }
 
 bool is_gvisor() {
+  static std::atomic<int> known{-1};
+  if (known >= 0) return known;
   FileText<4 * KiB> status("/proc/self/status");
-  return *status.text && !std::strstr(status.text, "RssAnon:");  // which Linux has from 4.5
+  if (!std::strstr(status.text, "VmRSS:")) return false;
+  return (known = !std::strstr(status.text, "RssAnon:"));  // which Linux has from 4.5
 }
 
 ProcessState::ProcessState(u32 pid) {
@@ -75,6 +78,9 @@ ProcessCounters::ProcessCounters(u32 pid) : ProcessState(pid), inner_pid(pid) {
   shared = bytes("\nRssShmem:");
   files = bytes("\nRssFile:");
   page_tables = bytes("\nVmPTE:");
+  for (const char* key : {"\nSigCgt:", "\nSigBlk:"})
+    if (char* at = std::strstr(status.text, key))
+      handled_signals |= std::strtoull(at + std::strlen(key), nullptr, 16);
   if (char* at = std::strstr(status.text, "\nNSpid:"))
     for (at += std::strlen("\nNSpid:"); *at == '\t';) inner_pid = std::strtoul(at + 1, &at, 10);
 }

@@ -49,7 +49,8 @@ struct ProcessCounters : ProcessState {
   bool has_ended() const { return !state || ((state == 'Z' || state == 'X') && threads <= 1); }
 
   u64 size = 0, anonymous = 0, shared = 0, files = 0, page_tables = 0;  // bytes, as RSS counts them
-  u32 inner_pid = 0;                                                    // what its `getpid()` gives
+  u64 handled_signals = 0;  // a bit for each that it catches or blocks
+  u32 inner_pid = 0;        // what its `getpid()` gives
 };
 
 // A process's memory by kind. PSS gives each page in equal shares to those who map it. Reading it
