@@ -4,7 +4,7 @@ The C++ is linked once, as one library. The Cython modules that stand on it find
 """
 
 import os
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from glob import glob
 from pathlib import Path
 
@@ -42,20 +42,31 @@ def module_name(path: str) -> str:
 
 
 class BuildModules(build_ext):
-    core_is_built = threading.Event()
+    def build_extensions(self) -> None:
+        """The core comes first, with its many sources compiled side by side."""
+        core, *others = everything = self.extensions
+        with ThreadPoolExecutor(JOBS) as threads:
+            core.extra_objects = list(threads.map(self.compile_for_core, core.sources[1:]))
+        path = Path(self.get_ext_fullpath(core.name))
+        core.extra_link_args.append(f"-Wl,-soname,{path.name}")
+        sources, core.sources = core.sources, core.sources[:1]
+        core.depends += core.extra_objects
+        self.build_extension(core)
+        for module in others:
+            if module.name in map(module_name, ON_THE_CORE):
+                module.extra_link_args += [str(path), "-Wl,-rpath,$ORIGIN"]
+        self.extensions = others
+        super().build_extensions()
+        self.extensions, core.sources = everything, sources
 
-    def build_extension(self, module: Extension) -> None:
-        core = Path(self.get_ext_fullpath(CORE.name))
-        if module.name == CORE.name:
-            module.extra_link_args.append(f"-Wl,-soname,{core.name}")
-        elif module.name in map(module_name, ON_THE_CORE):
-            self.core_is_built.wait()
-            module.extra_link_args += [str(core), "-Wl,-rpath,$ORIGIN"]
-        try:
-            super().build_extension(module)
-        finally:
-            if module.name == CORE.name:
-                self.core_is_built.set()
+    def compile_for_core(self, source: str) -> str:
+        (made,) = self.compiler.compile(
+            [source],
+            self.build_temp,
+            include_dirs=CORE.include_dirs,
+            extra_postargs=CORE.extra_compile_args,
+        )
+        return made
 
 
 class WithData(Distribution):
@@ -64,11 +75,7 @@ class WithData(Distribution):
         return True
 
 
-# In this order no thread waits for the core while there is other work.
-modules = [
-    extension(module_name(path), [path], [])
-    for path in sorted(SOURCES, key=ON_THE_CORE.__contains__)
-]
+modules = [extension(module_name(path), [path], []) for path in SOURCES]
 setup(
     ext_modules=[
         CORE,

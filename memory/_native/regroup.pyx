@@ -259,7 +259,7 @@ cdef list rearrange(Lease lease, list sources, Piece wanted, list locked):
                 offset = (piece.start - group.extent.origin) // piece.itemsize
                 moves.append((group, piece, group.extent.prepare_move(piece.tensor, offset)))
 
-    if moves and busy:
+    if moves:  # also if none was busy, since another thread may have begun an operator since
         wait_for_running_operators()
     for group, piece, prepared in moves:
         group.extent.move(piece.tensor, piece.source.extent, prepared)

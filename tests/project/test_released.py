@@ -122,9 +122,10 @@ def test_trace_1(capsys):
     assert cli.main(["replay", path, "--capacity", "3MB"]) == 1
 
 
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("ending", ["ended", "killed"])
-def test_journal_1(capsys, ending):
-    assert cli.main(["report", str(SAMPLES / f"journal-1-{ending}.gz"), "--json"]) == 0
+def test_journals(capsys, version, ending):
+    assert cli.main(["report", str(SAMPLES / f"journal-{version}-{ending}.gz"), "--json"]) == 0
     parent, child = json.loads(capsys.readouterr().out)
     assert (parent["cut_short"], child["peak"]["bytes"]) == (ending == "killed", 7000)
     assert parent["peak"]["by_tag"][0] == {"name": "kv", "bytes": 3_000_000, "blocks": 1}

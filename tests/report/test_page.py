@@ -248,9 +248,14 @@ def test_the_charts_zoom_together(show):
     assert (reader.times(), reader.text("#moment")) == (whole, moment)
 
     reader.drag(2, 6)
-    ActionChains(reader.driver).move_by_offset(-50, -50).pause(0.4).double_click().perform()
-    wait_until_drawn(reader.driver)
-    assert reader.times() == whole
+    ActionChains(reader.driver).move_by_offset(-50, -50).perform()
+
+    def is_reset_by_a_double_click():  # on a busy machine the clicks may come too far apart
+        ActionChains(reader.driver).pause(0.4).double_click().perform()
+        wait_until_drawn(reader.driver)
+        return reader.times() == whole
+
+    assert any(is_reset_by_a_double_click() for _ in range(10))
 
 
 def test_the_jobs_chart_has_each_process_and_the_limit(show):
