@@ -122,14 +122,14 @@ def test_trace_1(capsys):
     assert cli.main(["replay", path, "--capacity", "3MB"]) == 1
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize(("version", "line"), [(1, 5), (2, 4)])
 @pytest.mark.parametrize("ending", ["ended", "killed"])
-def test_journals(capsys, version, ending):
+def test_journals(capsys, version, line, ending):
     assert cli.main(["report", str(SAMPLES / f"journal-{version}-{ending}.gz"), "--json"]) == 0
     parent, child = json.loads(capsys.readouterr().out)
     assert (parent["cut_short"], child["peak"]["bytes"]) == (ending == "killed", 7000)
     assert parent["peak"]["by_tag"][0] == {"name": "kv", "bytes": 3_000_000, "blocks": 1}
-    assert parent["never_freed"]["by_line"][0]["name"] == "/tmp/app/job.py:5 in <module>"
+    assert parent["never_freed"]["by_line"][0]["name"] == f"/tmp/app/job.py:{line} in <module>"
     assert parent["job"]["peak"]["processes"][0]["name"] == "job.py"
 
 
