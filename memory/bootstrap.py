@@ -6,6 +6,8 @@ import atexit
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+# Not left to the first export: a fork in the middle of an import leaves the child waiting for ever.
+from memory._native import compiled_aliases  # noqa: F401
 from memory._native.handles import Allocation
 from memory._native.ledger import past_soft_limit
 from memory._native.router import Router
