@@ -3,6 +3,7 @@
 from typing import Any, Unpack
 
 from memory._errors import NotInitializedError
+from memory._first_use import first_use
 from memory.interface.options import InitOptions
 from memory.interface.table import table_lock, utils
 
@@ -16,7 +17,8 @@ def init(**options: Unpack[InitOptions]) -> None:
     """
     with table_lock():
         if not utils.initialized:
-            from memory.bootstrap import standard_methods
+            with first_use():
+                from memory.bootstrap import standard_methods
 
             utils.init(standard_methods(options))
         elif options:
@@ -37,7 +39,8 @@ def init_unasked(**options: Any) -> None:
     """For a program that has not asked for it yet, and whose own `init` must still succeed."""
     with table_lock():
         if not utils.initialized:
-            from memory.bootstrap import standard_methods
+            with first_use():
+                from memory.bootstrap import standard_methods
 
             utils.init(standard_methods(options, unasked=True))
 

@@ -6,8 +6,7 @@ import atexit
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-# Not left to the first export: a fork in the middle of an import leaves the child waiting for ever.
-from memory._native import compiled_aliases  # noqa: F401
+from memory._first_use import first_use
 from memory._native.handles import Allocation
 from memory._native.ledger import past_soft_limit
 from memory._native.router import Router
@@ -123,7 +122,8 @@ class _Features:
         devices: bool = False,
         loaders: bool = False,
     ) -> WithBlock:
-        from memory.hooks.installation import Hooks
+        with first_use():
+            from memory.hooks.installation import Hooks
 
         with table_lock():
             hooks = self.hooks = self.hooks or Hooks(self._facade, _loader_switch)
@@ -134,19 +134,22 @@ class _Features:
             self.hooks.uninstall()
 
     def record(self, *, stacks: bool = False, max_events: int = 1_000_000) -> Trace:
-        from memory.recording.traces import Recording
+        with first_use():
+            from memory.recording.traces import Recording
 
         return Recording(self._arenas, stacks=stacks, max_events=max_events)
 
     def snapshot(self) -> dict[str, Any]:
-        from memory.recording.traces import snapshot
+        with first_use():
+            from memory.recording.traces import snapshot
 
         return snapshot(self._arenas.opened())
 
     def apply_job_options(self, levels: list[str]) -> None:
         options = self._arenas.options
         if self.job is None and (options.job or levels):
-            from memory.job.membership import TableJob
+            with first_use():
+                from memory.job.membership import TableJob
 
             self.job = TableJob(lambda: self._arenas.get(CPU).backend.usage(0).total)
         if self.job is not None:
@@ -154,26 +157,30 @@ class _Features:
 
 
 def _prometheus_collector() -> Any:
-    from memory.ext.prometheus import Collector
+    with first_use():
+        from memory.ext.prometheus import Collector
 
     return Collector()
 
 
 def _open_shared() -> Backend:
-    from memory.shared import reductions
-    from memory.shared.place import SharedBackend
+    with first_use():
+        from memory.shared import reductions
+        from memory.shared.place import SharedBackend
 
     reductions.enable()
     return SharedBackend()
 
 
 def _loader_switch() -> Callable[[bool], None]:
-    from memory.loader.workers import switch
+    with first_use():
+        from memory.loader.workers import switch
 
     return switch
 
 
 def _job_stats() -> JobStats:
-    from memory.job.figures import job_stats
+    with first_use():
+        from memory.job.figures import job_stats
 
     return job_stats()

@@ -14,6 +14,7 @@ from memory._native.tensors cimport (
 )
 
 from memory import _torch_private
+from memory._first_use import first_use
 
 
 @cython.final
@@ -78,7 +79,8 @@ cdef int prepare_export(Lease lease) except -1:
     cdef Source source = lease.source
     if not source.has_exported:
         import_torch()
-        from memory._native import compiled_aliases
+        with first_use():
+            from memory._native import compiled_aliases
         compiled_aliases.enable()
         if source.device.type != NO_DEVICE and shim() != NULL:
             device_allocator(source)

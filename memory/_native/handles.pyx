@@ -24,6 +24,7 @@ from memory._native.tensors cimport (
 import weakref
 
 from memory._errors import FreedError, InvalidTypeError, InvalidValueError, UnsupportedError
+from memory._first_use import first_use
 
 cdef extern from "Python.h":
     Py_ssize_t references "Py_REFCNT"(PyObject*)
@@ -136,7 +137,8 @@ cdef class Handle:
 
         Launch the kernel on the current stream, which is put behind earlier work on the block.
         """
-        from memory.services.copying import span_of as describe
+        with first_use():
+            from memory.services.copying import span_of as describe
 
         cdef Lease lease = self.live()
         if lease.stream is None:
@@ -220,7 +222,8 @@ cdef class Allocation(Handle):
         It keeps `source` until the last holder has gone and no stream uses the bytes, and then
         calls `on_free()`. No counter or limit sees it. Example: `Allocation.wrap(bytearray(64))`.
         """
-        from memory.services.wrapping import wrap
+        with first_use():
+            from memory.services.wrapping import wrap
 
         return wrap(source, on_free)
 

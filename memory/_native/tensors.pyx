@@ -18,6 +18,7 @@ import sys
 
 from memory import _torch_private
 from memory._errors import BackendError
+from memory._first_use import first_use
 
 # From DLPack 1.x: DLTensor, and the start of DLPackExchangeAPI.
 cdef struct DLTensor:
@@ -52,7 +53,8 @@ cdef object import_torch():
     global private, increment_version, storage_address, storage_uses
     cdef ExchangeApi* api
     if torch_module is None:
-        import torch
+        with first_use():
+            import torch
         capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
         if PyCapsule_IsValid(capsule, "dlpack_exchange_api"):
             api = <ExchangeApi*>PyCapsule_GetPointer(capsule, "dlpack_exchange_api")
@@ -137,7 +139,8 @@ cdef TensorApi* shim() except? NULL:
     cdef u64 address
     if not shim_tried:
         import_torch()
-        from memory._shims.shim import tensor_table
+        with first_use():
+            from memory._shims.shim import tensor_table
         try:
             address = tensor_table()
         except Warning:  # the program has made it an error, which must not come again

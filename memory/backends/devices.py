@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, cast
 import attrs
 
 from memory._errors import BackendError, InvalidTypeError, PlaceError
+from memory._first_use import first_use
 from memory._native.dispatch import CurrentPlace
 from memory._native.signals import Undo, is_interrupt
 from memory.backends.host import CpuBackend, PinnedBackend, locks_pages
@@ -252,9 +253,10 @@ def _open(kind: str) -> Backend:
         return backend
     if kind in kinds.HOST:
         raise PlaceError(f"the place {kind!r} needs the table of memory.init()")
-    from memory.backends.cuda_device import CudaBackend
-    from memory.backends.torch_device import TorchBackend
-    from memory.backends.vendors import VENDORS, private_use_vendor
+    with first_use():
+        from memory.backends.cuda_device import CudaBackend
+        from memory.backends.torch_device import TorchBackend
+        from memory.backends.vendors import VENDORS, private_use_vendor
 
     vendor = VENDORS.get(kind) or private_use_vendor(kind)
     return CudaBackend(vendor) if kind == "cuda" else TorchBackend(vendor)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
+from memory._first_use import first_use
 from memory._native.operands import move_bytes
 from memory._native.signals import Ignoring
 from memory._native.system import HostRange, container_limits, trim_malloc
@@ -25,10 +26,11 @@ if TYPE_CHECKING:
 
 
 def reserve_host_range(nbytes: int, huge_pages: str) -> AddressRange:
-    from memory._native.pages import (  # which another allocator's table spares
-        HostPages,
-        HostReservation,
-    )
+    with first_use():
+        from memory._native.pages import (  # which another allocator's table spares
+            HostPages,
+            HostReservation,
+        )
 
     return HostReservation(HostPages(huge_pages), nbytes)
 
@@ -88,7 +90,8 @@ class HostBackend(Backend):
         move_bytes(dst.address, src.address, src.nbytes)
 
     def usage(self, index: int) -> Usage:
-        import psutil
+        with first_use():
+            import psutil
 
         host = psutil.virtual_memory()
         return within_container(Usage(host.available, host.total))
@@ -111,7 +114,8 @@ class CpuBackend(HostBackend):
         return handle.address
 
     def _page_source(self, cached: bool) -> Pages | None:
-        from memory._native.pages import HostPages
+        with first_use():
+            from memory._native.pages import HostPages
 
         return HostPages(self._huge_pages) if cached else None
 
@@ -119,7 +123,8 @@ class CpuBackend(HostBackend):
         return reserve_host_range(nbytes, self._huge_pages)
 
     def resident_bytes(self) -> int:
-        import psutil
+        with first_use():
+            import psutil
 
         return int(psutil.Process().memory_info().rss)
 

@@ -15,13 +15,13 @@ from typing import Any
 import attrs
 
 from memory._errors import BackendError, InvalidTypeError
+from memory._first_use import RLock
 from memory._native.signals import Ignoring
 from memory.backends import pending
 from memory.interface.backend import Backend
 from memory.interface.place import Place
 from memory.interface.signals import LiveObjects, restarted, start_thread
 from memory.interface.streams import Event, Stream, check_event
-from memory.interface.threads import RLock
 
 _LINGER_SECONDS = 0.05  # how long an idle worker waits for more
 _POLL_SECONDS = 0.02  # in case an interrupt has kept a waiter from being woken

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from memory import _torch_private
+from memory._first_use import first_use
 from memory._native.devices import CurrentStream, RawStream
 from memory._native.signals import Undo
 from memory._native.tensors import has_shim
@@ -69,7 +70,8 @@ class TorchBackend(Backend):
         if nbytes >= 2**63:  # by rounding
             raise MemoryError(f"torch cannot be asked for {nbytes} bytes")
         self._load_shim()
-        from memory._native.pool import Untracked  # a table of another allocator does without
+        with first_use():
+            from memory._native.pool import Untracked  # a table of another allocator does without
 
         with Untracked():
             return torch_bytes(self.torch_device(index), nbytes)

@@ -11,6 +11,7 @@ from typing import Any
 
 from memory import _torch_private
 from memory._errors import UnsupportedError
+from memory._first_use import first_use
 from memory._native import hooks as native
 from memory._native.record import Capture
 from memory._native.signals import is_interrupt
@@ -35,7 +36,8 @@ class DeviceTensors:
 
     def prepare(self) -> None:
         """Raises if it cannot be done. With no such device there is nothing to do."""
-        from memory._shims import shim
+        with first_use():
+            from memory._shims import shim
 
         for kind in (kind for kind in kinds.BUILT_IN if kind not in kinds.HOST):
             backend = self._arenas.devices.backend(kind)
@@ -88,7 +90,8 @@ class DeviceTensors:
 
 @functools.cache
 def _attach() -> None:
-    from memory._shims import shim
+    with first_use():
+        from memory._shims import shim
 
     attach = shim.load(shim.TRACKER).dm_attach
     attach.argtypes, attach.restype = [ctypes.c_void_p], ctypes.c_void_p

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol, Self
 import attrs
 
 from memory._errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from memory._first_use import first_use
 from memory._native.dispatch import ThreadIndex
 from memory._native.operands import memory_at
 from memory._native.signals import Undo
@@ -55,7 +56,8 @@ class Span:
         view = memory_at(self.address, self.nbytes)
         if self.holder is None:
             return view
-        import ctypes
+        with first_use():
+            import ctypes
 
         array = (ctypes.c_char * self.nbytes).from_buffer(view)
         vars(array)["holder"] = self.holder

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from memory._first_use import first_use
 from memory.interface.place import Place
 from memory.interface.sizes import format_size
 
@@ -43,7 +44,8 @@ def _text(value: object, is_size: bool) -> str:
 
 
 def escape(text: str) -> str:
-    import html  # late, for its table of entities
+    with first_use():
+        import html  # late, for its table of entities
 
     return html.escape(text)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from memory._errors import UnsupportedError
+from memory._first_use import first_use
 from memory._native.checks import check_size
 from memory._native.handles import Allocation
 from memory.interface.place import Place
@@ -52,7 +53,8 @@ def _without_unknown_keywords(name: str, slot: Slot) -> Slot:
 
 
 def _alloc(slot: Slot) -> Slot:
-    from memory.services.wrapping import as_block
+    with first_use():
+        from memory.services.wrapping import as_block
 
     def alloc(place: Any, nbytes: int, *, stream: Any = None, tag: Any = None) -> Allocation:
         wanted, nbytes = Place.of(place), check_size(nbytes, "nbytes")

@@ -1,31 +1,21 @@
 """What belongs to a thread or a task, and locks that are safe across a fork and an interrupt."""
 
-import _thread
 import os
-import sys
 import threading
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+
+from memory._first_use import RLock, after_fork, before_fork
+from memory.interface.signals import destructor
 
 # Only the native tag scopes make its values, and allocations read them with no interpreter lock.
 open_tags: ContextVar[object] = ContextVar("memory.tags", default=None)
 
 
-if TYPE_CHECKING or sys.version_info < (3, 14):
-    RLock = _thread.RLock
-else:
-
-    class RLock(_thread.RLock):
-        """A signal handler can run as a compiled `__enter__` returns, and would leave it held."""
-
-        def __enter__(self):
-            taken = []
-            try:
-                taken.extend(map(_thread.RLock.acquire, (self,)))  # no handler runs in between
-            except BaseException:
-                if taken:
-                    self.release()
-                raise
+os.register_at_fork(
+    before=destructor(before_fork),
+    after_in_parent=destructor(after_fork),
+    after_in_child=destructor(after_fork),
+)
 
 
 class ProcessLock:

@@ -14,6 +14,7 @@ from collections.abc import Callable, Collection, Iterator
 from _device_memory import ROOT
 from memory import _lifecycle
 from memory._errors import BackendError, Error, NotInitializedError, UnsupportedError
+from memory._first_use import first_use
 from memory._importing import when_imported
 from memory._native import job as native
 from memory._native.signals import Ignoring
@@ -58,7 +59,8 @@ def join() -> Callable[[], None] | None:
 
 
 def _record() -> None:
-    from memory.recording import labelling, traces
+    with first_use():
+        from memory.recording import labelling, traces
 
     traces.warn_if_stacks_are_empty()
     native.record_with_stacks()

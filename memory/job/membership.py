@@ -11,6 +11,7 @@ from pathlib import Path
 
 from _device_memory.startup import ancestors, find_jobs
 from memory._errors import BackendError, InvalidValueError
+from memory._first_use import first_use
 from memory._importing import when_imported
 from memory._native import job as native
 from memory._native.signals import Ignoring
@@ -103,7 +104,8 @@ def _hand_down_switches(installed: list[str]) -> None:
 
 
 def _name_forks() -> None:
-    from multiprocessing import util
+    with first_use():
+        from multiprocessing import util
 
     util.register_after_fork(_Process, lambda _: native.name_process(process_name()))
 

@@ -7,6 +7,7 @@ import functools
 import sys
 from typing import TYPE_CHECKING
 
+from memory._first_use import first_use
 from memory._importing import when_imported
 from memory._native import ledger as native
 from memory._native.record import take_census_now
@@ -33,7 +34,8 @@ def start(user: object, ledger: native.Ledger) -> None:
 
 
 def _begin(ledger: native.Ledger) -> None:
-    from memory.recording.census import Census
+    with first_use():
+        from memory.recording.census import Census
 
     with _State.lock():
         _State.waits_for_torch = False

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from memory._errors import FormatError
+from memory._first_use import first_use
 from memory._native.record import Action
 from memory._native.signals import Ignoring
 from memory.recording.journal_file import MAGIC as JOURNAL_MAGIC
@@ -83,7 +84,8 @@ def find_journal(descriptor: int) -> tuple[int, int] | None:
 
 def is_trace(path: Path) -> bool:
     """Whether a regular file is a journal or a snapshot, going by its first and last bytes."""
-    import zlib
+    with first_use():
+        import zlib
 
     with path.open("rb") as file:
         if find_journal(file.fileno()):
@@ -98,7 +100,8 @@ def is_trace(path: Path) -> bool:
 
 
 def _begins_a_snapshot(head: bytes) -> bool:
-    import pickletools
+    with first_use():
+        import pickletools
 
     words = []
     with Ignoring(ValueError, MemoryError, OverflowError):  # the head ends somewhere

@@ -9,7 +9,7 @@ import threading
 import numpy as np
 import pytest
 import torch
-from helpers import MiB, allocated, filled, pattern, python, read
+from helpers import MiB, allocated, filled, pattern, read
 
 import device_contexts
 import memory
@@ -345,16 +345,3 @@ def test_a_complex_view_of_a_whole_export_follows_a_join(block):
     view.real.sum().backward()
     assert weights.grad.tolist() == [[4, 0], [6, 0]]
     assert view.untyped_storage() is whole.untyped_storage()
-
-
-def test_the_first_export_under_install_imports_nothing_that_a_fork_could_cut_off():
-    program = """
-import sys, torch, memory
-memory.init()
-memory.install()
-before = set(sys.modules)
-memory.alloc("cpu", 64).tensor(torch.uint8)
-print(sorted(name for name in set(sys.modules) - before if name.startswith("memory")))
-"""
-    result = python("-c", program)
-    assert (result.returncode, result.stdout) == (0, "[]\n"), result.stderr

@@ -79,3 +79,57 @@ def test_the_cores_state_exists_once():
     symbols = subprocess.check_output(["nm", "--demangle", "--defined-only", *modules], text=True)
     assert len(modules) > 10
     assert not re.findall(r" [BDuV] (dm::.*)", symbols)
+
+
+def late_imports(node, in_function=False):
+    """Those in functions, outside `with first_use()`. torch is loaded by whoever has a tensor."""
+    if isinstance(node, ast.With) and ast.unparse(node.items[0]) == "first_use()":
+        return []
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        text = ast.unparse(node)
+        return [text] if in_function and not re.match(r"\w+ torch\b", text) else []
+    in_function |= isinstance(node, ast.FunctionDef)
+    return [text for each in ast.iter_child_nodes(node) for text in late_imports(each, in_function)]
+
+
+def test_no_import_in_a_users_program_can_be_cut_off_by_a_fork():
+    elsewhere = re.compile("memory/(cli|report|testing|job/supervisor|_importing)")
+    for path in ROOT.glob("memory/**/*.py"):
+        if not elsewhere.match(str(path.relative_to(ROOT))):
+            assert not late_imports(ast.parse(path.read_text())), path
+    for path in NATIVE.glob("*.pyx"):
+        before = re.findall(r"(.*)\n +(?:from \S+ )?import \w", path.read_text())
+        assert {line.strip() for line in before} <= {"with first_use():"}, path
+
+
+@pytest.mark.parametrize(
+    ("module", "use"),
+    [
+        ("memory.recording.traces", "memory.snapshot()"),
+        ("memory.shared.place", "memory.alloc('shared', 1)"),
+        ("memory.services.wrapping", "memory.Allocation.wrap(bytearray(1))"),
+        ("psutil", "memory.usage('cpu')"),
+    ],
+)
+def test_a_fork_waits_for_another_threads_first_use(module, use):
+    code = f"""
+        import os, signal, sys, threading, time, memory
+        memory.init()
+        sys.modules.pop({module!r}, None)
+        inside = threading.Event()
+
+        def stall(frame, event, _):
+            if frame.f_globals["__name__"] == {module!r} and not inside.is_set():
+                inside.set()
+                time.sleep(0.3)
+
+        threading.setprofile(stall)
+        threading.Thread(target=lambda: {use}).start()
+        assert inside.wait(30)
+        if not os.fork():
+            signal.alarm(20)
+            {use}
+            os._exit(0)
+        print(os.wait()[1])
+    """
+    assert child(code, env={"PYTHONWARNINGS": "ignore"}) == "0"

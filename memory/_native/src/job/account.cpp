@@ -2,7 +2,6 @@
 
 namespace dm {
 
-static u64 distance(u64 a, u64 b) { return std::max(a, b) - std::min(a, b); }
 static u64 changed(u64 base, std::int64_t change) {
   return std::max<std::int64_t>(base + change, 0);
 }

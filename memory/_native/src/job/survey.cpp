@@ -60,8 +60,7 @@ void Survey::answer(Depth depth) {
 
 bool Survey::has_moved() const {
   u64 much = std::max(8 * MiB, figures.used / 64), charged = container_->charged();
-  return table_.granted - table_.granted_at_look > much ||
-         std::max(charged, charged_) - std::min(charged, charged_) > much;
+  return table_.granted - table_.granted_at_look > much || distance(charged, charged_) > much;
 }
 
 std::vector<u32> Survey::receivers(u32 command, int signal) const {

@@ -182,7 +182,7 @@ void Watch::remember(Survey& survey) {
   u64 kills = kills_.count();
   kills_.follow(survey);
   keep_if_fuller(now);
-  bool has_moved = std::max(now.used, told_used_) - std::min(now.used, told_used_) > now.used / 200;
+  bool has_moved = distance(now.used, told_used_) > now.used / 200;
   if (has_moved || kills != kills_.count() || now.processes.size() != last_.processes.size() ||
       !survey.obstacles.empty()) {
     told_used_ = now.used;

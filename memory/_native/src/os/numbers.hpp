@@ -23,6 +23,7 @@ constexpr u64 GRANULE = 2 * MiB;
 constexpr u64 round_down(u64 n, u64 unit) { return n & ~(unit - 1); }
 constexpr u64 round_up(u64 n, u64 unit) { return round_down(n + unit - 1, unit); }
 constexpr u64 minus(u64 a, u64 b) { return a > b ? a - b : 0; }
+constexpr u64 distance(u64 a, u64 b) { return a > b ? a - b : b - a; }
 constexpr u64 hash_bits(u64 n, unsigned bits) { return (n * 0x9E3779B97F4A7C15) >> (64 - bits); }
 
 // A hash of one more number.

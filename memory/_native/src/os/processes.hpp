@@ -64,8 +64,6 @@ struct Mappings {
   // `is_pool(address)` tells the pool's own mappings.
   Mappings(u32 pid, const std::function<bool(u64)>& is_pool);
 
-  u64 unreclaimable() const { return anonymous + shared; }
-
   bool is_readable = false;
   u64 pool = 0, shared = 0, mapped_files = 0, other = 0;  // PSS
   u64 anonymous = 0;  // the PSS of what is in no file, and was not given back with MADV_FREE
