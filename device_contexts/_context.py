@@ -46,11 +46,21 @@ class DeviceContext(ContextBase, memory.Scope["DeviceContext"]):
         return memory.device_info(self.place)
 
     def buffer(
-        self, nbytes: int = 0, *, tag: str | None = None, max_nbytes: int | None = None
+        self,
+        nbytes: int = 0,
+        *,
+        tag: str | None = None,
+        max_nbytes: int | None = None,
+        sparse: bool = False,
     ) -> memory.Buffer:
         """A Buffer for this context's stream. With `max_nbytes` it grows in place."""
         buffer = memory.Buffer(
-            self.place, nbytes, stream=self._block_stream, tag=tag, max_nbytes=max_nbytes
+            self.place,
+            nbytes,
+            stream=self._block_stream,
+            tag=tag,
+            max_nbytes=max_nbytes,
+            sparse=sparse,
         )
         if self._block_stream is not None and self.current_stream() is not self.stream:
             buffer.span()  # which makes it safe on the current stream too

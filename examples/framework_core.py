@@ -1,169 +1,189 @@
-"""The core of a tiny inference framework, with no vendor in its code.
+"""A small inference server with continuous batching, and no vendor in its code.
 
-Weights, a KV cache and scratch space all live in Buffers. The cache has addresses for the longest
-context that fits, and memory for the tokens used. By default it decodes with a small random GPT-2.
-With --model it loads a real one, and checks its tokens against transformers.
+All requests share one sparse arena, which has addresses for many full contexts and pages for the
+tokens that are there. A request is admitted while `headroom` allows. When the tenant's budget runs
+out, the newest is preempted and later resumed. Halfway, the engine sleeps and a trainer has a turn.
+
+By default it serves a small random GPT-2. With --model it serves a real one, and checks its tokens
+against transformers.
 """
 
 import argparse
 import sys
+from collections import deque
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
+from gpt2 import GPT2
 
 import device_contexts
 import memory
 
-Weights = dict[str, torch.Tensor]
+PROMPTS = (
+    "The first rule of memory management is",
+    "Once upon a time",
+    "A page is",
+    "In the morning, before anyone else had come in, the engineer looked at the logs and",
+    "Hello",
+    "The weather in the mountains",
+    "Every program has",
+    "When the container ran out of memory,",
+)
 
 
-@dataclass
-class Shape:
-    layers: int
-    heads: int
-    width: int
-    positions: int
+@dataclass(eq=False)
+class Request:
+    tokens: list[int]  # the prompt, and then the answer so far
+    end: int  # how many it will have when it is done
+    slot: int = -1  # its part of the arena, while it runs
+    cached: int = 0  # the tokens whose keys and values are there
 
 
-class Engine:
-    def __init__(self, ctx: device_contexts.DeviceContext, shape: Shape, weights: Weights) -> None:
-        self.ctx, self.shape = ctx, shape
-        self.weights = {name: self._upload(tensor) for name, tensor in weights.items()}
-        self.token_bytes = shape.layers * 2 * shape.width * torch.float32.itemsize
-        # A tenth of what is left stays free for scratch space and activations.
-        fitting = memory.headroom(ctx.place) * 9 // 10 // self.token_bytes
-        self.positions = min(shape.positions, fitting)
+class Server:
+    def __init__(self, ctx: device_contexts.DeviceContext, model: GPT2, slots: int) -> None:
+        self.ctx, self.model = ctx, model
+        self.page = ctx.buffer(sparse=True).page_size
+        self.slot_bytes = self.whole_pages(model.positions)
+        with memory.tag("engine"):
+            memory.move(model, ctx.place, tag="weights")
+            self.arena = ctx.buffer(slots * self.slot_bytes, sparse=True, tag="tenant")
+        self.free_slots = list(range(slots))
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []
+        self.preemptions = self.most_at_once = 0
+
+    def whole_pages(self, tokens: int) -> int:
+        return -(-tokens * self.model.token_bytes // self.page) * self.page
+
+    def step(self) -> None:
+        """One more token for each running request."""
+        self.make_room()
+        self.admit()
+        self.most_at_once = max(self.most_at_once, len(self.running))
+        new_tokens = [each.tokens[each.cached :] for each in self.running]
+        with self.ctx:
+            chosen = self.model.next_tokens(new_tokens, [self.cache(each) for each in self.running])
+        for request, token in zip(self.running.copy(), chosen, strict=True):
+            request.cached = len(request.tokens)
+            request.tokens.append(token)
+            if len(request.tokens) == request.end:
+                self.release(request)
+
+    def make_room(self) -> None:
+        """The oldest requests come first. One that is preempted computes its cache again later."""
+        for request in self.running.copy():
+            while request in self.running and not self.commit(request):
+                self.release(newest := self.running[-1])
+                self.waiting.appendleft(newest)
+                self.preemptions += 1
+
+    def admit(self) -> None:
+        with memory.tag("tenant"):
+            room = memory.headroom(self.ctx.place)
+        while self.waiting and self.free_slots:
+            needed = self.whole_pages(len(self.waiting[0].tokens))
+            # A page stays free for each running request, or the new one would soon be preempted.
+            if needed + len(self.running) * self.page > room:
+                break
+            request = self.waiting.popleft()
+            request.slot = self.free_slots.pop()
+            self.arena.commit(request.slot * self.slot_bytes, needed)
+            self.running.append(request)
+            room -= needed
+        if not self.running:
+            sys.exit(f"a request does not fit alone in {memory.format_size(room)}")
+
+    def commit(self, request: Request) -> bool:
+        """Pages that are there already cost nothing, and a refusal takes microseconds."""
+        nbytes = self.whole_pages(len(request.tokens))
         try:
-            self.cache = ctx.buffer(tag="kv_cache", max_nbytes=self.positions * self.token_bytes)
-        except memory.UnsupportedError:  # then growth copies it
-            self.cache = ctx.buffer(tag="kv_cache")
-        self.scratch = ctx.buffer(tag="scratch")
-        self.length = 0
+            self.arena.commit(request.slot * self.slot_bytes, nbytes, reclaim=False)
+        except memory.OutOfMemoryError:
+            return False
+        return True
 
-    def _upload(self, tensor: torch.Tensor) -> torch.Tensor:
-        # The tensor keeps the Buffer's block alive.
-        weight = self.ctx.buffer(tag="weights").alloc(tensor.shape, torch.float32)
-        memory.copy(weight, tensor.detach().float().contiguous())
-        return weight
+    def cache(self, request: Request) -> torch.Tensor:
+        shape = self.model.cache_shape(len(request.tokens))
+        return self.arena.tensor(torch.float32, shape, request.slot * self.slot_bytes)
 
-    def _grow_cache(self, length: int) -> torch.Tensor:
-        """Positions come first in its layout, so growing keeps what is there."""
-        shape = self.shape
-        nbytes = length * self.token_bytes
-        if self.cache.max_nbytes is None and nbytes > self.cache.capacity:
-            self.cache.reserve(min(2 * length, self.positions) * self.token_bytes)
-        self.cache.resize(nbytes)
-        dims = (length, shape.layers, 2, shape.heads, shape.width // shape.heads)
-        return self.cache.tensor(torch.float32, dims)
-
-    def _norm(self, x: torch.Tensor, name: str) -> torch.Tensor:
-        weight, bias = self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]
-        return F.layer_norm(x, x.shape[-1:], weight, bias)
-
-    def _linear(self, x: torch.Tensor, name: str, scratch: bool = False) -> torch.Tensor:
-        weight, bias = self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]
-        out = self.scratch.alloc((len(x), len(bias)), torch.float32) if scratch else None
-        return torch.addmm(bias, x, weight, out=out)
-
-    def next_token(self, tokens: list[int]) -> int:
-        start, self.length = self.length, self.length + len(tokens)
-        cache = self._grow_cache(self.length)
-        ids = torch.tensor(tokens, device=self.ctx.device)
-        x = self.weights["wte.weight"][ids] + self.weights["wpe.weight"][start : self.length]
-        mask = torch.ones(len(x), self.length, dtype=torch.bool, device=x.device).tril(start)
-        for layer in range(self.shape.layers):
-            h = f"h.{layer}"
-            qkv = self._linear(self._norm(x, f"{h}.ln_1"), f"{h}.attn.c_attn", scratch=True)
-            qkv = qkv.view(len(x), 3, self.shape.heads, -1)
-            cache[start:, layer] = qkv[:, 1:]
-            keys, values = cache[:, layer].permute(1, 2, 0, 3)
-            seen = F.scaled_dot_product_attention(qkv[:, 0].transpose(0, 1), keys, values, mask)
-            x = x + self._linear(seen.transpose(0, 1).flatten(1), f"{h}.attn.c_proj")
-            wide = self._linear(self._norm(x, f"{h}.ln_2"), f"{h}.mlp.c_fc", scratch=True)
-            x = x + self._linear(F.gelu(wide, approximate="tanh"), f"{h}.mlp.c_proj")
-        return int((self.weights["wte.weight"] @ self._norm(x[-1], "ln_f")).argmax())
-
-    def generate(self, prompt: list[int], count: int) -> list[int]:
-        """Greedy decoding."""
-        if not prompt or len(prompt) + count > self.positions:
-            sys.exit(f"the prompt and --tokens must come to 2 to {self.positions} tokens")
-        tokens: list[int] = []
-        self.length = 0
-        with self.ctx, torch.inference_mode():
-            for _ in range(count):
-                tokens.append(self.next_token(tokens[-1:] or prompt))
-        return tokens
+    def release(self, request: Request) -> None:
+        self.arena.decommit(request.slot * self.slot_bytes, self.slot_bytes)
+        self.free_slots.append(request.slot)
+        self.running.remove(request)
+        request.slot, request.cached = -1, 0
 
 
-def random_model() -> tuple[Shape, Weights]:
-    torch.manual_seed(0)
-    shape, width = Shape(layers=4, heads=4, width=256, positions=512), 256
-    weights = {"wte.weight": torch.randn(256, width), "wpe.weight": torch.randn(512, width)}
-    norms = ["ln_f"]
-    linears = {
-        "attn.c_attn": (1, 3),
-        "attn.c_proj": (1, 1),
-        "mlp.c_fc": (1, 4),
-        "mlp.c_proj": (4, 1),
-    }
-    for layer in range(shape.layers):
-        norms += [f"h.{layer}.ln_1", f"h.{layer}.ln_2"]
-        for name, (inputs, outputs) in linears.items():
-            weights[f"h.{layer}.{name}.weight"] = torch.randn(inputs * width, outputs * width) / 4
-            weights[f"h.{layer}.{name}.bias"] = torch.zeros(outputs * width)
-    for name in norms:
-        weights |= {f"{name}.weight": torch.ones(width), f"{name}.bias": torch.zeros(width)}
-    return shape, weights
+def train(ctx: device_contexts.DeviceContext) -> None:
+    """Stands for a trainer that needs the device to itself."""
+    layer = torch.nn.Linear(512, 512)
+    memory.move(layer, ctx.place, tag="trainer")
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0.01)
+    for _ in range(3):
+        optimizer.zero_grad()
+        layer(torch.ones(8, 512, device=ctx.device)).square().mean().backward()
+        optimizer.step()
+    show("While the engine sleeps", ctx.place)
 
 
-def run_checkpoint(ctx: device_contexts.DeviceContext, name: str, text: str, count: int) -> Engine:
-    from transformers import AutoConfig, AutoTokenizer, GPT2LMHeadModel
+def serve(server: Server, requests: list[Request]) -> None:
+    server.waiting.extend(requests)
+    place, has_trained = server.ctx.place, False
+    while server.waiting or server.running:
+        server.step()
+        if not has_trained and len(server.waiting) + len(server.running) <= len(requests) // 2:
+            show("Halfway", place)
+            # On a machine with no accelerator, `pinned` stands for the other side.
+            memory.sleep("engine", to="pinned")
+            train(server.ctx)
+            memory.wake("engine")
+            has_trained = True
+    show("Idle", place)
 
-    config = AutoConfig.from_pretrained(name)
-    if config.model_type != "gpt2":
-        sys.exit(f"this engine runs GPT-2 models, and {name} is a {config.model_type}")
-    model, tokenizer = GPT2LMHeadModel.from_pretrained(name), AutoTokenizer.from_pretrained(name)
-    shape = Shape(config.n_layer, config.n_head, config.n_embd, config.n_positions)
-    engine = Engine(ctx, shape, model.transformer.state_dict())
-    prompt = tokenizer(text, return_tensors="pt")
-    ours = engine.generate(prompt.input_ids[0].tolist(), count)
-    output = model.generate(**prompt, max_new_tokens=count, do_sample=False)
-    theirs = output[0, prompt.input_ids.shape[1] :].tolist()  # it stops at an end-of-text token
-    print(repr(f"{text}{tokenizer.decode(ours[: len(theirs)])}"))
-    if ours[: len(theirs)] != theirs:
-        sys.exit(f"the tokens differ from transformers':\n{ours}\n{theirs}")
-    print(f"All {len(theirs)} tokens are the same as those of transformers.")
-    return engine
+
+def show(when: str, place: memory.Place) -> None:
+    held = {name: tag.current for name, tag in memory.tag_stats(place).items()}
+    names = ("weights", "tenant", "trainer")
+    parts = [f"{name} {memory.format_size(held.get(name, 0))}" for name in names]
+    print(f"{when}, {place} holds: {', '.join(parts)}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--place", help="default: the current accelerator, else the CPU")
     parser.add_argument("--model", help="a GPT-2 checkpoint, such as distilbert/distilgpt2")
-    parser.add_argument("--prompt", default="The first rule of memory management is")
-    parser.add_argument("--tokens", type=int, default=40)
+    parser.add_argument("--prompt", action="append", help="one for each request")
+    parser.add_argument("--tokens", type=int, default=40, help="the length of the longest answer")
+    parser.add_argument("--budget", help="for the arena; default: a third of what all would take")
     arguments = parser.parse_args()
 
     memory.init()
-    for place in device_contexts.places():
-        print(device_contexts.get(place).summary())
     ctx = device_contexts.get(arguments.place)
-    if arguments.model:
-        engine = run_checkpoint(ctx, arguments.model, arguments.prompt, arguments.tokens)
-    else:
-        engine = Engine(ctx, *random_model())
-        print("tokens:", *engine.generate(list(arguments.prompt.encode()), arguments.tokens))
+    print(ctx.summary())
+    model = GPT2.load(arguments.model) if arguments.model else GPT2.random()
+    prompts = [model.encode(text) for text in arguments.prompt or PROMPTS]
+    requests = [
+        Request(list(prompt), len(prompt) + max(arguments.tokens - 3 * (number % 8), 1))
+        for number, prompt in enumerate(prompts)
+    ]
+    if not all(prompts) or max(each.end for each in requests) > model.positions:
+        sys.exit(f"each prompt and --tokens must come to 2 to {model.positions} tokens")
 
-    stats = memory.stats(ctx.place)
-    print(f"{ctx.place} after {engine.length} positions and {stats.allocations} allocations:")
-    rows = [(name, tag.current, tag.peak) for name, tag in memory.tag_stats(ctx.place).items()]
-    rows.append(("allocated", stats.allocated, stats.allocated_peak))
-    rows.append(("reserved", stats.reserved, stats.reserved_peak))
-    for name, current, peak in rows:
-        print(f"  {name:<10}{current / 2**20:9.2f} MiB, peak {peak / 2**20:.2f} MiB")
-    held = engine.cache.capacity // engine.token_bytes
-    print(f"The cache has room for {held} of {engine.positions} positions.")
+    server = Server(ctx, model, slots=64)
+    sizes = [server.whole_pages(each.end) for each in requests]
+    memory.tag("tenant", limit=arguments.budget or max(sum(sizes) // 3, *sizes))
+    serve(server, requests)
+    peak = memory.tag_stats(ctx.place)["tenant"].peak
+    print(
+        f"Served {len(requests)} requests, up to {server.most_at_once} at once, with "
+        f"{server.preemptions} preemptions. The arena's peak was {memory.format_size(peak)}, "
+        f"and one full context takes {memory.format_size(server.slot_bytes)}."
+    )
+    for prompt, request in zip(prompts, requests, strict=True):
+        print(model.decode(request.tokens))
+        if arguments.model and request.tokens != model.reference(prompt, request.end):
+            sys.exit("Those tokens differ from transformers'.")
+    if arguments.model:
+        print("All tokens are the same as those of transformers.")
 
 
 if __name__ == "__main__":

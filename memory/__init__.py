@@ -69,6 +69,7 @@ from memory.interface.functions import (
     reset_peak,
     set_current,
     set_limit,
+    sleep,
     snapshot,
     stat_current,
     stat_peak,
@@ -78,7 +79,9 @@ from memory.interface.functions import (
     uninstall,
     usage,
     use,
+    wake,
 )
+from memory.interface.moving import move
 from memory.interface.options import SimDevice
 from memory.interface.place import Place, PlaceLike
 from memory.interface.protocols import (
@@ -173,6 +176,7 @@ __all__ = [
     "job_stats",
     "last_oom",
     "measure",
+    "move",
     "past_soft_limit",
     "place_of",
     "places",
@@ -185,6 +189,7 @@ __all__ = [
     "set_current",
     "set_limit",
     "shutdown",
+    "sleep",
     "snapshot",
     "stat_current",
     "stat_peak",
@@ -194,6 +199,7 @@ __all__ = [
     "uninstall",
     "usage",
     "use",
+    "wake",
 ]
 
 # So that a pickle still loads after a module has moved. A compiled class cannot be changed.

@@ -214,3 +214,27 @@ def compile_as_constant(function: Any) -> None:
 
 
 compile_as_constant(compiles_one_graph)
+
+
+def dense_storage_id(tensor: Any) -> int:
+    """The same for all tensors on a storage. 0 unless it is a plain strided tensor."""
+    import torch
+
+    with torch._C.DisableTorchFunction():
+        is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        if not is_plain or tensor.layout != torch.strided or tensor.is_nested:
+            return 0
+        if tensor.is_quantized or not has_storage(tensor):
+            return 0
+        return int(_native()._storage_address(tensor))
+
+
+def copy_bits(old: Any, new: Any) -> None:
+    """Makes `new` a conjugate or negative view if `old` is one."""
+    _native()._set_conj(new, old.is_conj())
+    _native()._set_neg(new, old.is_neg())
+
+
+def storage_uses(tensor: Any) -> int:
+    """How many tensors and storage objects its storage has."""
+    return int(_native()._storage_Use_Count(_native()._storage_address(tensor)))

@@ -22,6 +22,7 @@ from memory.interface.records import JobStats
 from memory.interface.slots import MemoryMethods
 from memory.interface.streams import StreamLike
 from memory.interface.table import require_interpreter_lock, table_lock
+from memory.interface.threads import reclaiming
 from memory.services.buffer_growth import Growth
 from memory.services.copying import Copies
 from memory.services.counters import Counters, last_oom
@@ -39,19 +40,20 @@ def standard_methods(given: Mapping[str, Any], unasked: bool = False) -> MemoryM
     options = Options.from_environment(given)
     devices = Devices(options.sim_devices, {"shared": _open_shared})
     arenas = Arenas(options, devices)
-    facade, counters, budgets = Facade(arenas), Counters(arenas), Budgets()
+    facade, counters, budgets = Facade(arenas), Counters(arenas), Budgets(arenas)
     features = _Features(facade)
     features.apply_job_options([name for name in JOB_LEVELS if getattr(options, name) is not None])
     budgets.take_over_early_limits()
 
     def alloc(
-        place: PlaceLike, nbytes: int, stream: StreamLike | None, tag: str | None
+        place: PlaceLike, nbytes: int, stream: StreamLike | None, tag: str | None, reclaim: bool
     ) -> Allocation:
         with tagged(tag):
-            return facade.alloc(place, nbytes, stream)
+            return reclaiming(reclaim, facade.alloc, place, nbytes, stream)
 
     router = Router(facade.routes, alloc, counters.routes, counters.counter, pending.poller())
     fast_alloc, copies = router.alloc, Copies(devices, facade.alloc)
+    reservations = Reservations(facade, copies)
 
     def configure(**options: Any) -> None:
         arenas.configure(options, even_in_use=unasked)
@@ -94,7 +96,9 @@ def standard_methods(given: Mapping[str, Any], unasked: bool = False) -> MemoryM
         tag=budgets.tag,
         tag_stats=counters.tag_stats,
         grow_buffer=Growth(arenas, facade, fast_alloc).grow_buffer,
-        reserve_buffer=Reservations(arenas, facade, copies).reserve_buffer,
+        reserve_buffer=reservations.reserve_buffer,
+        sleep=reservations.sleep,
+        wake=reservations.wake,
         install=features.install,
         uninstall=features.uninstall,
         record=features.record,

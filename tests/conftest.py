@@ -82,3 +82,9 @@ def place(request):
     name, strategy = request.param.split("-")
     memory.init(sim_devices=2, strategy={name: strategy})
     return memory.Place.of(name)
+
+
+@pytest.fixture
+def whole_segments(monkeypatch):
+    """The pools of `sim` work as on a device that has no virtual memory."""
+    monkeypatch.setattr("memory.allocators.pool_strategy.pool_page_size", lambda *_: 0)

@@ -12,6 +12,7 @@ cdef class Exports:
     cdef object anchor
     cdef Py_ssize_t anchor_uses  # of its storage, with no export alive
     cdef list callbacks
+    cdef void* first_view  # of its live ones, which are linked. They are borrowed.
 
 
 @cython.final

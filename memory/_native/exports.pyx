@@ -71,8 +71,11 @@ cdef object bytes_for_dlpack(Handle handle):
     if lease.source.host_visible:
         return torch_module.frombuffer(handle.view(), dtype=torch_module.uint8)
     if lease.source.device.type == NO_DEVICE or loaded_shim == NULL:
-        return device_bytes(lease, handle.offset, handle.size, lease)
-    return unlisted_tensor(lease, lease.source, lease.address + handle.offset, handle.size, NULL)
+        flat = device_bytes(lease, handle.offset, handle.size, lease)
+        flat.untyped_storage()._memory_view = handle.view()  # which keeps these bytes in use
+        return flat
+    cdef u64 address = lease.address + handle.offset
+    return unlisted_tensor(handle.view(), lease.source, address, handle.size, NULL)
 
 
 cdef int prepare_export(Lease lease) except -1:

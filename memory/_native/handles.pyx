@@ -16,6 +16,7 @@ from memory._native.leases cimport (
     take_on_current_stream, wait_for_copies, wait_on_host,
 )
 from memory._native.operands cimport operand
+from memory._native.regroup cimport end_of_tensors
 from memory._native.signals cimport call_quietly
 from memory._native.tensors cimport (
     import_torch, is_cpu_tensor, is_plain_tensor, storage_address, storage_of, storage_uses,
@@ -110,7 +111,7 @@ cdef class Handle:
         view.size = span_of(self.size, start, nbytes, "this handle")
         view.offset = self.offset + start
         self.live()
-        view.exports = self.shared()
+        view.link(self.shared())
         return view
 
     def tensor(self, dtype, shape=None, offset=0):
@@ -181,6 +182,23 @@ cdef class View(Handle):
 
     Example: `numpy.frombuffer(block.view(), numpy.float32)`.
     """
+
+    cdef void* previous
+    cdef void* next
+
+    cdef void link(self, Exports exports) noexcept:
+        self.exports, self.next = exports, exports.first_view
+        exports.first_view = <void*>self
+        if self.next != NULL:
+            (<View>self.next).previous = <void*>self
+
+    def __dealloc__(self):
+        if self.next != NULL:
+            (<View>self.next).previous = self.previous
+        if self.previous != NULL:
+            (<View>self.previous).next = self.next
+        elif self.exports is not None:
+            self.exports.first_view = self.next
 
     def __getbuffer__(self, Py_buffer* buffer, int flags):
         cdef Lease lease = self.live()
@@ -273,11 +291,20 @@ cdef class Allocation(Handle):
     def _lease(self):
         return self.held()
 
-    def _whole(self):
-        """A View of all the block, and not only of the part in use."""
-        cdef View view = self.view(0, 0)
-        view.size = self.held().nbytes
-        return view
+    def _exported_end(self):
+        """The end of the last byte that a live tensor, view, array or capsule covers."""
+        cdef Lease lease = self.held()
+        if lease.weak_storage is not None:
+            return 0 if self._is_only_holder() else lease.nbytes
+        cdef u64 end = end_of_tensors(lease)
+        cdef void* view = NULL if lease.exports == NULL else (<Exports>lease.exports).first_view
+        while view != NULL:
+            end = max(end, (<View>view).offset + (<View>view).size)
+            view = (<View>view).next
+        return end
+
+    def _size_if_live(self):
+        return 0 if self.lease is None and self.exports is None else self.size
 
     def _check_awake(self):
         self.live()

@@ -1,4 +1,5 @@
 cimport cython
+from cpython.object cimport PyObject
 from libc.stdint cimport int64_t, uint64_t as u64
 from libcpp.pair cimport pair
 
@@ -37,7 +38,7 @@ cdef class Lease:
     # workspace. They share a field, since each costs every allocation a few nanoseconds.
     cdef public object last_stream
     cdef int64_t last_stream_id  # torch's number for that, or for its own
-    cdef list queued  # of QueuedCopy
+    cdef readonly list queued  # of QueuedCopy
     # On a device with no addresses the block is a storage of torch's own, which holds the lease.
     cdef object weak_storage
     cdef void* exports  # the block's Exports, borrowed, while it has one
@@ -51,6 +52,8 @@ cdef class Lease:
     cdef bint plain  # its extents are PlainExtents
     cdef bint unrecordable  # it has had a storage whose streams torch's allocator ignores
     cdef public bint is_batch  # a DataLoader's worker made it
+    cdef bint paged  # its owner is a PagedRange
+    cdef public bint sparse  # and that may have holes
     cdef void note_export(self) except *
     cdef void check_awake(self) except *
     cpdef use_on(self, stream)
@@ -65,6 +68,9 @@ cdef class QueuedCopy:
 
 
 cdef bint cpu_tensors_may_be_on_devices() noexcept
+cdef int start_paging(Lease lease) except -1
+cdef bint is_paged(PyObject* lease) noexcept
+cdef list paged_leases()
 cdef Lease lease_at(u64 address, u64 nbytes)
 cdef Lease lease_around(u64 address)
 cdef int note_queued(

@@ -29,6 +29,9 @@ class Lease:
     stream: Stream | None
     streams: list[Stream] | None
     is_batch: bool
+    sparse: bool
+    @property
+    def queued(self) -> list[QueuedCopy] | None: ...
     @property
     def asleep(self) -> bool: ...
     @property

@@ -24,6 +24,26 @@ from memory._errors import StateError
 cdef ordered_map[u64, PyObject*]* exported = new ordered_map[u64, PyObject*]()
 # How many of them are on a device, and yet export CPU tensors.
 cdef Py_ssize_t device_leases_with_cpu_tensors = 0
+# Likewise, the leases whose owner is a PagedRange.
+cdef ordered_set[PyObject*]* paged = new ordered_set[PyObject*]()
+
+
+cdef int start_paging(Lease lease) except -1:
+    paged.insert(<PyObject*>lease)
+    lease.paged = True
+    return 0
+
+
+cdef bint is_paged(PyObject* lease) noexcept:
+    """It may have died."""
+    return paged.count(lease)
+
+
+cdef list paged_leases():
+    cdef list found = []  # first, since making it can start a collection
+    for lease in dereference(paged):
+        found.append(<object>lease)
+    return found
 
 
 cdef bint cpu_tensors_may_be_on_devices() noexcept:
@@ -81,6 +101,8 @@ cdef class Lease:
 
     def __dealloc__(self):
         global device_leases_with_cpu_tensors
+        if self.paged:
+            paged.erase(<PyObject*>self)
         if self.indexed:
             exported.erase(self.address)
         if self.exported:

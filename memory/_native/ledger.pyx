@@ -7,7 +7,7 @@ from libcpp.vector cimport vector
 from memory._native.cpp cimport pool as core
 from memory._native.checks cimport decode
 from memory._native.handles cimport Allocation
-from memory._native.tags cimport limit_or_none, tag_name
+from memory._native.tags cimport TagName, limit_or_none, tag_name
 
 
 @cython.final
@@ -54,7 +54,7 @@ cdef class Ledger:
         for i in range(open.tags.size() if open else 0):
             tag = open.tags[i]
             if core.is_refused_by(self.c[0], tag, nbytes, old):
-                budgets[tag_name(tag)] = tag.limit.load()
+                budgets[tag_name(tag)] = self.c.budget(tag)
         return core.is_refused_by(self.c[0], NULL, nbytes, old), budgets
 
     def releasable(self):
@@ -76,7 +76,7 @@ cdef class Ledger:
             accounts = self.c.read_accounts()
             return [
                 (tag_name(accounts[i].tag), accounts[i].current, accounts[i].peak,
-                 limit_or_none((<core.Tag*>accounts[i].tag).limit.load()))
+                 limit_or_none(accounts[i].limit(accounts[i].tag)))
                 for i in range(accounts.size())
             ]
         finally:
@@ -87,6 +87,10 @@ cdef class Ledger:
 
     def set_limit(self, limit):
         self.c.set_limit(core.UNLIMITED if limit is None else limit)
+
+    def set_budget(self, TagName tag not None, limit):
+        """A tag's on this place alone. With None the tag's own limit holds again."""
+        self.c.set_budget(tag.c, limit is not None, limit or 0)
 
     def faults(self):
         return [decode(text) for text in core.debugger.collect_faults(self.c[0])]
@@ -156,6 +160,20 @@ def last_refusal():
         "limit": limit_or_none(last.limit), "cause": decode(last.cause),
         "tag": decode(last.tag) or None,
     }
+
+
+@cython.final
+cdef class KeptRefusal:
+    """A `with` block, after which this thread's latest refusal is what it was before."""
+
+    cdef core.Refusal kept
+
+    def __enter__(self):
+        self.kept = core.last_refusal()
+
+    def __exit__(self, *exception):
+        if exception[0] is None:
+            (&core.last_refusal())[0] = self.kept
 
 
 def correct_last_cause(str cause):

@@ -280,6 +280,13 @@ cpdef memory_at(u64 address, u64 nbytes):
     return PyMemoryView_FromMemory(non_null(address), nbytes, PyBUF_WRITE)
 
 
+cdef require_committed(Operand end, str name):
+    start = end.address - end.lease.address
+    if not end.lease.source.addressable and end.tensor is not None:
+        return  # its address says nothing of where it lies
+    end.lease.owner.require_committed(start, end.nbytes, name)
+
+
 @cython.final
 cdef class Copier:
     """The `copy` slot. What involves a device or a stream goes to `route`."""
@@ -294,6 +301,10 @@ cdef class Copier:
         source.narrow(src_offset, nbytes, "src", "src_offset")
         length = None if dst_offset is ZERO and source.nbytes == target.nbytes else source.nbytes
         target.narrow(dst_offset, length, "dst", "dst_offset")
+        if source.lease is not None and source.lease.sparse:
+            require_committed(source, "src")
+        if target.lease is not None and target.lease.sparse:
+            require_committed(target, "dst")
         event = None
         if stream is None:
             target.wait_on_host(True)

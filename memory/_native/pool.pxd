@@ -1,5 +1,5 @@
 cimport cython
-from libc.stdint cimport uint64_t as u64
+from libc.stdint cimport uint32_t as u32, uint64_t as u64
 
 from memory._native.cpp cimport pool as core
 from memory._native.handles cimport Allocation
@@ -21,6 +21,8 @@ cdef class Pool(Source):
     cdef readonly u64 exports_waiting, largest_waiting
     cdef Allocation lease_out(self, Allocation allocation, core.Block* block, u64 nbytes)
     cpdef Allocation take(self, u64 nbytes, stream)
+    cpdef tuple refuse(self, u64 nbytes, device_free, Allocation replaced=*, bint final=*)
+    cdef object new_fence(self, u32 number, u64 then_purge)
     cdef Allocation take_from_torch(self, Allocation allocation, u64 nbytes, bint raises)
 
 

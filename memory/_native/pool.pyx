@@ -46,13 +46,16 @@ cdef class DeferredBlock:
 @cython.final
 @cython.no_gc
 cdef class Fence:
-    """When it dies, the pool's stream has passed the segments that were free when it was made."""
+    """When it dies, the pool's stream has passed what was free when it was made."""
 
     cdef Pool pool
     cdef u32 number
+    cdef u64 then_purge
 
     def __dealloc__(self):
         core.pass_fence(self.pool.c[0], self.number)
+        if self.then_purge and not exiting():
+            self.pool.purge(self.then_purge)
 
 
 @cython.final
@@ -97,6 +100,15 @@ cdef class Pool(Source):
     def is_native(self):
         """Whether it grows and shrinks with no Python, as the hooks and the purger need."""
         return self.pages is not None and self.pages.grows_unasked
+
+    @property
+    def is_fenced(self):
+        """Whether it gives pages back only behind a `fence`."""
+        return self.pages is not None and self.pages.c.is_fenced
+
+    @property
+    def has_pages(self):
+        return self.pages is not None and self.pages.c.page_size != 0
 
     cdef Allocation lease_out(self, Allocation allocation, core.Block* block, u64 nbytes):
         if block == NULL:
@@ -176,7 +188,7 @@ cdef class Pool(Source):
         return self.lease_out(allocation, block, nbytes)
 
     def adopt(self, owner, u64 address, u64 nbytes, stream):
-        """Count memory that `owner` keeps, and hand it out. With no bytes it can `extend` later."""
+        """Count memory that `owner` keeps, and hand it out."""
         cdef Allocation allocation = new_allocation(self, stream)
         allocation.lease.owner, allocation.lease.address = owner, address
         if nbytes == 0:
@@ -187,32 +199,11 @@ cdef class Pool(Source):
         """Stop counting a storage as an ordinary tensor, since it is about to be adopted."""
         untrack(self.ledger.c, self.device.index, address)
 
-    def extend(self, Lease lease not None, u64 committed, u64 nbytes):
-        """Count adopted memory that has grown, or has woken. False if a limit refuses."""
-        if lease.block != NULL:
-            if not core.extend_adopted(<core.Block*>lease.block, committed, nbytes):
-                return False
-        elif nbytes:
-            lease.block = core.adopt(self.c[0], lease.address, committed, nbytes)
-            if lease.block == NULL:
-                return False
-            self.own_leases += 1
-        lease.nbytes = nbytes
-        return True
-
-    def disown(self, Lease lease not None):
-        """Stop counting adopted memory, which no stream uses any more."""
-        cdef core.Block* block = <core.Block*>lease.block
-        if block != NULL:
-            lease.block = NULL
-            self.own_leases -= 1
-            core.free_block(block)
-
     def growing_pool(self, Lease lease):
         return self
 
     def resize(self, Allocation handle not None, u64 nbytes):
-        """Grow a handle's block without a copy, if nothing else holds it. It may move.
+        """Resize a handle's block without a copy, if nothing else holds it. It may move.
 
         The interpreter lock is kept, so that no other thread can export it meanwhile.
         """
@@ -234,6 +225,18 @@ cdef class Pool(Source):
         handle._take_over(grown)
         return True
 
+    def shrink(self, Allocation handle not None, u64 nbytes):
+        """Cut a block's end off where it lies, whoever holds it. False if this pool cannot."""
+        cdef Lease lease = handle.held()
+        if lease.source is not self or lease.block == NULL or lease.borrowed or self.c.abandoned:
+            return False
+        if not 0 < nbytes < lease.nbytes or (lease.exported and self.waits_after_export):
+            return False
+        if self.c.closed or core.resize(<core.Block*>lease.block, nbytes) == NULL:
+            return False
+        lease.nbytes = nbytes
+        return True
+
     def set_counted(self, Allocation handle not None, bint counted):
         """Take a block out of `allocated` while its successor is made, or put it back."""
         cdef core.Block* block = block_of(handle)
@@ -245,10 +248,11 @@ cdef class Pool(Source):
     def admits(self, u64 nbytes, Allocation replaced=None):
         return core.is_admitted(self.c[0], nbytes, block_of(replaced))
 
-    def refuse(self, u64 nbytes, device_free, Allocation replaced=None):
-        """Count a failure, and give its cause and message."""
+    cpdef tuple refuse(self, u64 nbytes, device_free, Allocation replaced=None, bint final=True):
+        """Give a failure's cause and message. It is counted only if it is final."""
         cdef u64 known = core.UNLIMITED if device_free is None else device_free
-        cdef core.Refusal refusal = core.refuse(self.c[0], nbytes, known, block_of(replaced))
+        cdef core.Refused what = core.Refused.OwnCall if final else core.Refused.NotYet
+        cdef core.Refusal refusal = core.refuse(self.c[0], nbytes, known, block_of(replaced), what)
         return decode(refusal.cause), decode(refusal.message)
 
     def surplus(self, u64 nbytes):
@@ -262,18 +266,24 @@ cdef class Pool(Source):
         """
         cdef u64 want = core.UNLIMITED if nbytes is None else nbytes, done
         if isinstance(self.pages, BackendPages):
+            self.pages.c.keeps_pages.store(False)  # a back end that has failed is asked again
             return core.release_cached(self.c[0], want, safe_only)
         with nogil:
             done = core.release_cached(self.c[0], want, safe_only)
         return done
 
-    def fence(self):
-        """A Fence, or None if no free segment waits for one. Hold it behind the pool's stream."""
+    def fence(self, u64 then_purge=0):
+        """A Fence, or None if nothing free waits for one. Hold it behind the pool's stream."""
         cdef u32 number = core.begin_fence(self.c[0])
-        if not number:
-            return None
+        return self.new_fence(number, then_purge) if number else None
+
+    def last_fence(self):
+        """For a closed pool, whose blocks come back only once its stream has passed them."""
+        return self.new_fence(<u32>-1, core.UNLIMITED)
+
+    cdef object new_fence(self, u32 number, u64 then_purge):
         cdef Fence fence = Fence.__new__(Fence)
-        fence.pool, fence.number = self, number
+        fence.pool, fence.number, fence.then_purge = self, number, then_purge
         return fence
 
     def start_purger(self, idle_seconds, root=""):
@@ -299,6 +309,8 @@ cdef class Pool(Source):
         self.own_leases -= not lease.borrowed
         if self.keeps_stream and not (self.own_leases or lease.borrowed):
             call_quietly(self.reuse.keep_stream, (lease.stream,))
+        if self.c.closed and self.pages is not None and self.pages.c.is_fenced:
+            lease.use_on(lease.stream)
         cdef bint recorded = lease.streams is not None and not lease.torch_orders
         if not recorded and not self.waits_for_own_stream and not exported:
             core.free_block(block)

@@ -25,3 +25,4 @@ cdef int regrouping
 cdef int leave_regrouping() except -1
 cdef object export_by_regrouping(Lease lease, dtype, tuple dims, u64 start, u64 end)
 cdef int trim_before_saving() except -1
+cdef u64 end_of_tensors(Lease lease) except? 0

@@ -12,7 +12,7 @@ from libc.stdint cimport uint64_t as u64
 
 from memory._native.checks cimport exiting
 from memory._native.extents cimport (
-    Extent, enlist, extents_in, join, open_extent, retire, stop_keeping, unlist,
+    Extent, enlist, extents_in, join, open_extent, retire, retired_extents, stop_keeping, unlist,
 )
 from memory._native.finding cimport (
     Found, GRAPHS, Group, OBJECTS, Piece, groups_of, known_tensors, new_piece, pieces_of, search,
@@ -175,13 +175,32 @@ def trim(tensor):
         start = tensor.data_ptr() - lease.address if lease.source.addressable else None
     cdef Extent extent
     for extent in extents_in(lease, start or 0, lease.nbytes if start is None else start + 1):
-        if extent.uneven and <u64>extent.aliases.storage == storage:
-            if extent.members is None or extent.members.widest is None:
-                regroup_lock.acquire()
-                try:
-                    settle(extent)
-                finally:
-                    leave_regrouping()
+        if <u64>extent.aliases.storage == storage:
+            trim_extent(extent)
+
+
+cdef int trim_extent(Extent extent) except -1:
+    if extent.uneven and (extent.members is None or extent.members.widest is None):
+        regroup_lock.acquire()
+        try:
+            settle(extent)
+        finally:
+            leave_regrouping()
+    return 0
+
+
+cdef u64 end_of_tensors(Lease lease) except? 0:
+    """The end of the last byte that one of a block's tensors can reach."""
+    cdef Extent extent
+    cdef u64 end = 0
+    stop_keeping(lease.only_extent)
+    for extent in extents_in(lease, 0, lease.nbytes)[-1:]:
+        trim_extent(extent)
+    for extent in retired_extents(lease) + extents_in(lease, 0, lease.nbytes):
+        if extent.end > end and extent.lock():
+            end = extent.end
+            extent.unlock()
+    return end
 
 
 cdef bint is_busy(Found found) except -1:

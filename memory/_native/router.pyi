@@ -35,7 +35,7 @@ class Router:
     def __init__(
         self,
         pools: Routes,
-        slow_alloc: Callable[[PlaceLike, int, StreamLike | None, str | None], Allocation],
+        slow_alloc: Callable[[PlaceLike, int, StreamLike | None, str | None, bool], Allocation],
         counters: Routes,
         slow_counter: Callable[[str, PlaceLike], object],
         poller: Poller,
@@ -47,6 +47,7 @@ class Router:
         *,
         stream: StreamLike | None = None,
         tag: str | None = None,
+        reclaim: bool = True,
     ) -> Allocation: ...
     def stat_current(self, stat: str, place: PlaceLike) -> int: ...
     def stat_peak(self, stat: str, place: PlaceLike) -> int: ...

@@ -13,6 +13,8 @@ from memory._native.ledger cimport Counter
 from memory._native.pool cimport Pool
 from memory._native.tags cimport TagSet, open_set
 
+from memory._errors import out_of_memory
+
 cdef extern from "Python.h":
     PyObject* find_item "PyDict_GetItemWithError"(object, object)
 
@@ -135,10 +137,23 @@ cdef class Routes:
         return self.for_current_device(found) if by_device else found
 
 
-cdef inline Allocation take_from(route, u64 nbytes):
+cdef inline Allocation take_from(route, u64 nbytes, bint reclaim):
+    cdef Allocation allocation
     if type(route) is Pool:
-        return (<Pool>route).take(nbytes, None)
-    return (<StreamRoute>route).take(nbytes)
+        allocation = (<Pool>route).take(nbytes, None)
+    else:
+        allocation = (<StreamRoute>route).take(nbytes)
+    if allocation is None and not reclaim:
+        refuse_if_capped(route if type(route) is Pool else (<StreamRoute>route).last_pool, nbytes)
+    return allocation
+
+
+cdef int refuse_if_capped(Pool pool, u64 nbytes) except -1:
+    """Only a limit or a budget is sure to refuse the slow path too."""
+    if pool is not None and not core.is_admitted(pool.c[0], nbytes, NULL):
+        cause, message = pool.refuse(nbytes, None)
+        raise out_of_memory(message, cause)
+    return 0
 
 
 @cython.final
@@ -157,24 +172,26 @@ cdef class Router:
         self.pools, self.counters, self.poller = pools, counters, poller
         self.slow_alloc, self.slow_counter = slow_alloc, slow_counter
 
-    def alloc(self, place, nbytes, *, stream=None, tag=None):
+    def alloc(self, place, nbytes, *, stream=None, tag=None, reclaim=True):
         cdef PyObject* route = self.pools.find(place, stream)
         cdef Allocation allocation = None
-        if route != NULL:
-            allocation = self.take(<object>route, as_size(nbytes, "nbytes"), tag)
-        return self.slow_alloc(place, nbytes, stream, tag) if allocation is None else allocation
+        if route != NULL and (reclaim is True or reclaim is False):
+            allocation = self.take(<object>route, as_size(nbytes, "nbytes"), tag, reclaim is True)
+        if allocation is None:
+            return self.slow_alloc(place, nbytes, stream, tag, reclaim)
+        return allocation
 
-    cdef inline Allocation take(self, route, u64 nbytes, tag):
+    cdef inline Allocation take(self, route, u64 nbytes, tag, bint reclaim):
         if type(route) is not Pool:
             self.poller.now_and_then()
         if tag is None:
-            return take_from(route, nbytes)
+            return take_from(route, nbytes, reclaim)
         cdef TagSet wanted = open_set().plus(tag)  # held, or it could be forgotten meanwhile
         cdef const core.TagSet** own = &core.thread_tags
         cdef const core.TagSet* before = own[0]
         own[0] = wanted.c
         try:
-            return take_from(route, nbytes)
+            return take_from(route, nbytes, reclaim)
         finally:
             own[0] = before
 

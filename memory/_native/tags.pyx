@@ -30,12 +30,10 @@ cdef object tags_variable = None  # its value is an OpenTags, or None
 @cython.final
 @cython.no_gc
 cdef class TagName:
-    """`forget_idle_tags` alone frees what it points to."""
-
-    cdef core.Tag* c
+    """`forget_idle_tags` alone frees what it points to, and not while someone holds this."""
 
 
-cdef TagName tag_named(str name):
+cpdef TagName tag_named(str name):
     cdef TagName made
     if name not in tags:
         made = TagName.__new__(TagName)
@@ -52,6 +50,10 @@ cdef str tag_name(const core.Tag* tag):
 
 cdef object limit_or_none(u64 limit):
     return None if limit == core.UNLIMITED else limit
+
+
+def is_known_tag(str name):
+    return name in tags
 
 
 def set_tag_limit(str name, limit):
@@ -78,6 +80,15 @@ cdef class TagSet:
             made = None if name in self.names else new_tag_set(self.names + (name,))
             self.longer.setdefault(name, made)
         return self.longer[name]
+
+    cdef TagSet parked(self):
+        """The same names, for the contents of a sleeping Buffer."""
+        cdef TagSet twin = self.longer.get(None)
+        if twin is None and self.names:
+            twin = new_tag_set(self.names)
+            twin.c.is_parked = True
+            twin = self.longer.setdefault(None, twin)
+        return self if twin is None else twin
 
     cdef Py_ssize_t forget_idle_sets(self) except -1:
         """Among the longer ones. Gives how many of those are left."""
@@ -171,7 +182,8 @@ cdef int set_open_scopes(tuple scopes) except -1:
     cdef OpenTags made = OpenTags.__new__(OpenTags)
     made.scopes, made.set = scopes, no_tags
     for scope in scopes:
-        made.set = made.set.plus((<TagScope>scope).name)
+        name = (<TagScope>scope).name
+        made.set = made.set.parked() if name is None else made.set.plus(name)
     made.c = made.set.c
     tags_variable.set(made if scopes else None)
     dm_note_open_tags()
@@ -202,6 +214,11 @@ cdef class TagScope:
             if scopes[at] is self:
                 set_open_scopes(scopes[:at] + scopes[at + 1:])
                 return
+
+
+def parking():
+    """A scope in which blocks count only against the budgets that name their place."""
+    return TagScope.__new__(TagScope)
 
 
 def keep_tags_in(variable):

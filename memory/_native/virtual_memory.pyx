@@ -2,7 +2,9 @@
 and our note of it.
 """
 
-from libc.stdint cimport uint64_t as u64
+from cython.operator cimport dereference
+from libc.stdint cimport uint8_t, uint64_t as u64
+from libcpp.set cimport set as ordered_set
 from libcpp.vector cimport vector
 
 from memory._errors import BackendError, UnsupportedError
@@ -14,35 +16,52 @@ cdef enum:
     PINNED = 1  # CU_MEM_ALLOCATION_TYPE_PINNED
     ON_DEVICE = 1  # CU_MEM_LOCATION_TYPE_DEVICE
     READ_WRITE = 3
+    RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+    TAKES_RDMA_FLAG = 110  # CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED
+    HAS_RDMA = 116  # CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED
 
 cdef struct Properties:  # CUmemAllocationProp
     int type, handle_types, location_type, device
     void* windows_only
-    u64 flags
+    uint8_t compression, for_rdma
+    uint8_t unused[6]
 
 cdef struct Access:  # CUmemAccessDesc
     int location_type, device, flags
 
 ctypedef int (*DriverCall)(u64, u64, u64, u64, u64) noexcept nogil
 
+CALLS = (
+    "cuMemGetAllocationGranularity", "cuMemAddressReserve", "cuMemAddressFree", "cuMemCreate",
+    "cuMemRelease", "cuMemMap", "cuMemUnmap", "cuMemSetAccess", "cuDeviceGetAttribute",
+    "cuCtxGetCurrent", "cuCtxSetCurrent", "cuThreadExchangeStreamCaptureMode",
+)
+
 
 cdef class VirtualMemory:
-    """One range. `find(name)` gives a function's address. Each method needs a current context."""
+    """One range. `functions` are the addresses of CALLS, and `peers` may reach its pages too.
+
+    Only whole mappings can be unmapped, so each page is one.
+    """
 
     cdef readonly int index
-    cdef readonly u64 address, committed
-    cdef u64 size, granule
+    cdef readonly u64 address, page_size
+    cdef u64 size, context
     cdef Properties properties
-    cdef vector[u64] starts  # of its mappings, which can only be unmapped whole
+    cdef vector[Access] access
+    cdef ordered_set[u64] mapped  # offsets
     cdef dict functions
 
-    def __init__(self, int index, find):
-        names = (
-            "GetAllocationGranularity", "AddressReserve", "AddressFree", "Create", "Release", "Map",
-            "Unmap", "SetAccess",
-        )
-        self.functions = {name: find(f"cuMem{name}") for name in names}
-        self.index, self.properties = index, Properties(PINNED, 0, ON_DEVICE, index, NULL, 0)
+    def __init__(self, int index, dict functions not None, peers):
+        self.index, self.functions = index, functions
+        self.properties.type, self.properties.location_type = PINNED, ON_DEVICE
+        self.properties.device = index
+        for device in (index, *peers):
+            self.access.push_back(Access(ON_DEVICE, device, READ_WRITE))
+
+    @property
+    def committed(self):
+        return self.mapped.size() * self.page_size
 
     cdef int call(self, str name, u64 a, u64 b=0, u64 c=0, u64 d=0, u64 e=0) except -1:
         cdef DriverCall function = <DriverCall><u64>self.functions[name]
@@ -50,49 +69,81 @@ cdef class VirtualMemory:
         with nogil:
             code = function(a, b, c, d, e)
         if code == NOT_SUPPORTED:
-            raise UnsupportedError(
-                f"max_nbytes needs virtual memory, and this driver refuses cuMem{name}"
-            )
+            raise UnsupportedError(f"this driver has no virtual memory: it refuses {name}")
         if code:
-            no_room = code == NO_MEMORY or (code == INVALID_VALUE and name == "AddressReserve")
-            kind = MemoryError if no_room else BackendError
-            raise kind(f"cuMem{name} failed with error {code}")
+            is_reserve = name == "cuMemAddressReserve"
+            no_room = code == NO_MEMORY or (code == INVALID_VALUE and is_reserve)
+            raise (MemoryError if no_room else BackendError)(f"{name} failed with error {code}")
         return 0
 
-    cpdef u64 whole_pages(self, u64 nbytes):
-        return (nbytes + self.granule - 1) // self.granule * self.granule
+    cdef bint has(self, int attribute) except -1:
+        cdef int value = 0
+        self.call("cuDeviceGetAttribute", <u64>&value, attribute, self.index)
+        return value != 0
 
     def reserve(self, u64 nbytes):
+        """The device's context must be current. The other methods see to that themselves."""
         cdef u64 address = 0
-        self.call("GetAllocationGranularity", <u64>&self.granule, <u64>&self.properties)
-        self.size = self.whole_pages(nbytes or 1)
-        self.call("AddressReserve", <u64>&address, self.size)
+        self.call("cuCtxGetCurrent", <u64>&self.context)
+        self.properties.for_rdma = self.has(HAS_RDMA) and self.has(TAKES_RDMA_FLAG)
+        self.call("cuMemGetAllocationGranularity", <u64>&self.page_size, <u64>&self.properties)
+        self.size = ((nbytes or 1) + self.page_size - 1) // self.page_size * self.page_size
+        self.call("cuMemAddressReserve", <u64>&address, self.size)
         self.address = address
 
-    def map_more(self, u64 size):
-        cdef u64 pages = 0, start = self.address + self.committed
-        cdef Access access = Access(ON_DEVICE, self.index, READ_WRITE)
-        self.call("Create", <u64>&pages, size, <u64>&self.properties)
+    cdef int in_context(self, bint maps, u64 offset, u64 nbytes) except -1:
+        """The relaxed mode keeps the calls from ruining a graph capture on another thread."""
+        cdef u64 previous = 0
+        cdef int mode = RELAXED
+        self.call("cuCtxGetCurrent", <u64>&previous)
+        if previous != self.context:
+            self.call("cuCtxSetCurrent", self.context)
         try:
-            self.call("Map", start, size, 0, pages)
+            self.call("cuThreadExchangeStreamCaptureMode", <u64>&mode)
+            try:
+                if maps:
+                    self.map_pages(offset, offset + nbytes)
+                else:
+                    self.unmap_pages(offset, offset + nbytes)
+            finally:
+                self.call("cuThreadExchangeStreamCaptureMode", <u64>&mode)
         finally:
-            self.call("Release", pages)  # they last for as long as they are mapped
-        try:
-            self.call("SetAccess", start, size, <u64>&access, 1)
-        except BaseException:
-            self.call("Unmap", start, size)
-            raise
-        self.starts.push_back(self.committed)
-        self.committed += size
+            if previous != self.context:
+                self.call("cuCtxSetCurrent", previous)
+        return 0
 
-    def unmap_beyond(self, u64 keep):
-        while not self.starts.empty() and self.starts.back() >= keep:
-            start = self.starts.back()
-            self.call("Unmap", self.address + start, self.committed - start)
-            self.committed = start
-            self.starts.pop_back()
+    cdef int map_pages(self, u64 start, u64 end) except -1:
+        cdef u64 page = 0, at = start
+        while at < end:
+            if not self.mapped.count(at):
+                self.call("cuMemCreate", <u64>&page, self.page_size, <u64>&self.properties)
+                try:
+                    self.call("cuMemMap", self.address + at, self.page_size, 0, page)
+                    self.mapped.insert(at)
+                finally:
+                    self.call("cuMemRelease", page)  # it lasts for as long as it is mapped
+            at += self.page_size
+        return self.call(
+            "cuMemSetAccess", self.address + start, end - start, <u64>self.access.data(),
+            self.access.size(),
+        )
+
+    cdef int unmap_pages(self, u64 start, u64 end) except -1:
+        cdef u64 at
+        while self.mapped.lower_bound(start) != self.mapped.lower_bound(end):
+            at = dereference(self.mapped.lower_bound(start))
+            self.call("cuMemUnmap", self.address + at, self.page_size)
+            self.mapped.erase(at)
+        return 0
+
+    def map(self, u64 offset, u64 nbytes):
+        self.in_context(True, offset, nbytes)
+
+    def unmap(self, u64 offset, u64 nbytes):
+        self.in_context(False, offset, nbytes)
 
     def release(self):
         cdef u64 address = self.address
+        self.in_context(False, 0, self.size)
         self.address = 0
-        self.call("AddressFree", address, self.size)
+        self.call("cuMemAddressFree", address, self.size)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 import warnings
 from collections.abc import Callable
@@ -25,10 +26,10 @@ from memory.interface.options import Settings
 from memory.interface.place import Place, PlaceLike
 from memory.interface.sizes import Size, format_size, parse_size
 from memory.interface.streams import Stream
+from memory.interface.threads import may_reclaim
 
 _CLASSES: tuple[type[Strategy], ...] = (PoolStrategy, DirectStrategy, TorchStrategy)
 STRATEGIES = {each.name: each for each in _CLASSES}
-_SEGMENT_STEP = 2 << 20
 # Those of `run --limit`. The program can raise them, but not unnoticed.
 operator_limits: dict[Place, int] = {}
 
@@ -44,6 +45,7 @@ class Arena:
         self._parts = PlaceParts(place, backend, self.ledger)
         # These count the address ranges of Buffers with `max_nbytes`.
         self.reserving = StreamPools(self._parts, waits_for_own_stream=True, unmaps=True)
+        self.page_size = 1  # theirs, once there has been one
         self._caps_torch = False
         self._start(settings)
         self.set_limit(settings.limit)
@@ -81,6 +83,11 @@ class Arena:
         pending.poll()
         return self.strategy.allocate(nbytes, stream)
 
+    def let_go(self) -> None:
+        """Of blocks that are held only for work that is queued. All that can help against a cap."""
+        pending.drain(self.place, math.inf)
+        self.strategy.collect()
+
     def release(self, seconds: float) -> int:
         """It waits this long at most for what is behind streams now."""
         reserved, deadline = self.ledger.counter(True), time.monotonic() + seconds
@@ -99,7 +106,7 @@ class Arena:
 
     def set_limit(self, limit: Size | None) -> None:
         if limit is not None:
-            limit = parse_size(limit, "limit", self._total_memory)
+            limit = parse_size(limit, "limit", self.total_memory)
         self._warn_if_lifted(limit)
         self.ledger.set_limit(limit)
         if limit is not None:
@@ -119,17 +126,9 @@ class Arena:
                 stacklevel=5,
             )
 
-    def _total_memory(self) -> int:
+    def total_memory(self) -> int:
         known = self.torch_cache and self.backend.info(self.index).total_memory  # makes no context
         return known or self.backend.usage(self.index).total
-
-    def device_room(self) -> int:
-        """What one request could get from the device, once the caches had gone back to it."""
-        room = self.backend.usage(self.index).free + self.ledger.releasable()
-        if self.torch_cache:
-            used, held = self._torch_figures()
-            room += max(held - used, 0)
-        return room if self.host else room - room % _SEGMENT_STEP
 
     def _torch_figures(self) -> list[int]:
         if self.torch_cache is None:
@@ -159,12 +158,20 @@ class Arena:
             self._start(self.settings)
 
     def refusal(
-        self, nbytes: int, stream: Stream | None, replaced: Allocation | None = None
+        self,
+        nbytes: int,
+        stream: Stream | None,
+        replaced: Allocation | None = None,
+        final: bool = True,
     ) -> OutOfMemoryError:
-        free = None
+        """One that is not final is not counted, and serves only for `last_oom`."""
+        pool, free = self.strategy.adopting.get(stream), None
+        if not (final and may_reclaim.get()) and not pool.admits(nbytes, replaced):
+            cause, message = pool.refuse(nbytes, None, replaced, final)  # asking the device is slow
+            return out_of_memory(message, cause)
         with Ignoring(Exception):  # the error matters more than these figures
             free = self.backend.usage(self.index).free
-        cause, message = self.strategy.adopting.get(stream).refuse(nbytes, free, replaced)
+        cause, message = pool.refuse(nbytes, free, replaced, final)
         if cause != "limit" and pending.holds_memory_of(self.place, self.backend):
             message += " Freed memory still waits for a stream that is paused or failing."
         with Ignoring(Exception):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from memory._errors import CorruptionError, InvalidValueError, StateError
@@ -23,8 +23,9 @@ class Arenas:
     def __init__(self, options: Options, devices: Devices) -> None:
         self.options = options
         self.devices = devices
-        self._lock = ProcessLock()  # guards changes to `options` and `_arenas`
+        self.lock = ProcessLock()  # guards changes to `options` and `_arenas`
         self._arenas: dict[Place, Arena] = {}
+        self.on_open: Callable[[Arena], None] = lambda arena: None  # before its first request
         self._validate(options)
         _all.add(self)
 
@@ -32,11 +33,12 @@ class Arenas:
         resolved = self.devices.resolve(place)
         if resolved not in self._arenas:
             backend = self.devices.backend(resolved.kind)
-            with self._lock():
+            with self.lock():
                 if resolved not in self._arenas:
                     settings = self._settings(self.options, resolved)
+                    self.on_open(arena := Arena(resolved, backend, settings))
                     # Starting a driver for a limit in percent may have opened it meanwhile.
-                    self._arenas.setdefault(resolved, Arena(resolved, backend, settings))
+                    self._arenas.setdefault(resolved, arena)
         return self._arenas[resolved]
 
     def opened(self) -> list[Arena]:
@@ -68,7 +70,7 @@ class Arenas:
 
     def configure(self, given: Mapping[str, Any], even_in_use: bool = False) -> None:
         """Apply all of these options, or none. `even_in_use` is for when the use may be ours."""
-        with self._lock():
+        with self.lock():
             options = self.options.updated(given)
             self._validate(options)
             new_sims = options.sim_devices != self.options.sim_devices
@@ -95,7 +97,7 @@ class Arenas:
 
     def set_limit(self, place: PlaceLike, limit: Size | None) -> None:
         arena = self.get(place)
-        with self._lock():
+        with self.lock():
             arena.set_limit(limit)
             # So that a later init(limit=...) is weighed against this one.
             self.options = self.options.updated({"limit": {arena.place: limit}})

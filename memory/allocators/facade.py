@@ -19,7 +19,7 @@ from memory._native.router import Routes, StreamRoute
 from memory._native.signals import Undo
 from memory.allocators.arena import Arena
 from memory.allocators.arenas import Arenas
-from memory.allocators.reclaimers import Reclaimers
+from memory.allocators.reclaimers import Reclaimers, Shortage
 from memory.backends.adoption import adopt_supplied
 from memory.backends.devices import stream_reader
 from memory.backends.ordering import make_for_stream
@@ -29,6 +29,7 @@ from memory.interface.protocols import Allocator
 from memory.interface.signals import Scope
 from memory.interface.streams import Stream, StreamLike
 from memory.interface.table import utils
+from memory.interface.threads import may_reclaim
 
 T = TypeVar("T")
 _HOST_PATIENCE = 0.1  # seconds. A busy device must not hold up a release on the host.
@@ -42,7 +43,7 @@ class Facade:
     def __init__(self, arenas: Arenas) -> None:
         self.arenas, self._devices = arenas, arenas.devices
         self._supplied: dict[Place, Allocator] = {}
-        self.reclaimers = Reclaimers(arenas)
+        self.reclaimers = Reclaimers()
         self._thread = _Thread()
         self.routes = Routes()  # read by the native router
 
@@ -135,26 +136,36 @@ class Facade:
         supplied: Allocator | None = None,
         replaced: Allocation | None = None,
     ) -> T:
-        """Like `make_room_for`, but a failure raises."""
-        if result := self.make_room_for(arena, nbytes, attempt, supplied, replaced):
-            return result
+        """After a failure: makes room step by step until `attempt` succeeds, or else raises."""
+        shortage = functools.partial(Shortage, self.arenas, arena, nbytes, stream, replaced)
+        can_free = not arena.backend.capturing()
+        if can_free and may_reclaim.get():
+            for _ in self._free_something(shortage):
+                if result := self._try_again(shortage, attempt, supplied):
+                    return result
+        elif can_free and not may_reclaim.get() and not shortage().is_capped:
+            arena.strategy.purge()  # the place's own cache, which needs no wait
+            if result := attempt():
+                return result
         raise arena.refusal(nbytes, stream, replaced)
 
-    def make_room_for(
+    def _try_again(
         self,
-        arena: Arena,
-        nbytes: int,
+        shortage: Callable[[], Shortage],
         attempt: Callable[[], T | None],
-        supplied: Allocator | None = None,
-        replaced: Allocation | None = None,
+        supplied: Allocator | None,
     ) -> T | None:
-        """After a failure: makes room step by step until `attempt` succeeds."""
-        if not arena.backend.capturing():
-            for _ in self._free_something(arena, nbytes, replaced):
-                self._release(arena, supplied, urgent=True)
-                if result := attempt():
-                    return result
-        return None
+        """No cache counts against a limit or a budget, so none is emptied for one."""
+        arena = shortage().arena
+        if shortage().is_capped and not shortage().is_hopeless():
+            self._release_supplied(arena, supplied)  # whose cache may be blocks of ours
+            arena.let_go()
+        if shortage().is_capped:
+            return None
+        if (result := attempt()) or shortage().is_hopeless():
+            return result
+        self._release(arena, supplied, urgent=True)
+        return attempt()
 
     def own_stream(self, arena: Arena, stream: Stream | None) -> Stream | None:
         """The stream that a new block belongs to."""
@@ -163,14 +174,14 @@ class Facade:
         # A graph's memory must come from the graph's pool, which only its streams reach.
         return stream.kept_in_capture() if stream else arena.backend.current_stream(arena.index)
 
-    def _free_something(
-        self, arena: Arena, nbytes: int, replaced: Allocation | None
-    ) -> Iterator[None]:
+    def _free_something(self, shortage: Callable[[], Shortage]) -> Iterator[None]:
         """Takes ever more costly steps, and yields after each."""
-        yield  # the cache may be enough
-        gc.collect()
-        yield
-        yield from self.reclaimers.ask(arena, nbytes, replaced)
+        if not shortage().is_hopeless():
+            yield  # the cache may be enough
+            if gc.isenabled():
+                gc.collect()
+                yield
+        yield from self.reclaimers.ask(shortage)
 
     def _supplying(self, place: Place) -> Scope[None]:
         def mark(undo: Undo) -> None:
@@ -203,9 +214,12 @@ class Facade:
         return sum(self._release(arena, self._supplier_of(arena.place)) for arena in arenas)
 
     def _release(self, arena: Arena, supplied: Allocator | None, urgent: bool = False) -> int:
-        with self._supplying(arena.place):
-            released = 0 if supplied is None else supplied.release() or 0
+        released = self._release_supplied(arena, supplied)
         return released + arena.release(_HOST_PATIENCE if arena.host and not urgent else math.inf)
+
+    def _release_supplied(self, arena: Arena, supplied: Allocator | None) -> int:
+        with self._supplying(arena.place):
+            return 0 if supplied is None else supplied.release() or 0
 
 
 def standard_facade() -> Facade | None:

@@ -13,6 +13,7 @@ import attrs
 from memory._native.ledger import Ledger
 from memory._native.pages import Pages
 from memory._native.pool import Pool
+from memory.backends import pending
 from memory.backends.devices import all_streams
 from memory.backends.host import as_host
 from memory.backends.reuse import ReusePolicy
@@ -62,7 +63,7 @@ class StreamPools:
             key = None if stream is None else weakref.ref(stream, self._drop)
             pool = self._pools.setdefault(key, self._open(stream))
             if self._closed:
-                pool.close()
+                _close(stream, pool)
         return pool
 
     def items(self) -> list[tuple[Stream | None, Pool]]:
@@ -70,8 +71,16 @@ class StreamPools:
 
     def close(self) -> None:
         self._closed = True
-        for _, pool in self.items():
-            pool.close()
+        for stream, pool in self.items():
+            _close(stream, pool)
+
+    @destructor
+    def __del__(self, finalizing: Any = sys.is_finalizing) -> None:
+        """A pool that is dropped frees its cache, but cannot wait for its stream by itself."""
+        if not finalizing() and not getattr(self, "_closed", True):
+            for stream, pool in self.items():
+                if pool.is_fenced:
+                    _close(stream, pool)
 
     def _open(self, stream: Stream | None) -> Pool:
         parts, index = self._parts, self._parts.place.index or 0
@@ -98,5 +107,14 @@ class StreamPools:
     @destructor
     def _drop(self, key: weakref.ref[Stream], finalizing: Any = sys.is_finalizing) -> None:
         if not finalizing() and (pool := self._pools.get(key)) is not None:
-            pool.close()
+            _close(None, pool)
             self._pools.pop(key, None)
+
+
+def _close(stream: Stream | None, pool: Pool) -> None:
+    """A stream that has gone had no work left."""
+    pool.close()
+    if pool.is_fenced:
+        fence = pool.last_fence()
+        if stream is not None:
+            pending.hold(stream, fence, pool.place)

@@ -28,7 +28,7 @@ class AllStreams(Stream):
     ) -> None:
         self.backend, self.place = backend, Place(backend.kind, index)
         self._streams, self._spacing = streams, spacing
-        self._next = _Scan(self)
+        self._next = Scan(self)
         self._not_before = 0.0
         self._captured: RawStream | None = None  # the one that stopped the last scan
 
@@ -44,13 +44,13 @@ class AllStreams(Stream):
     def _hurry(self) -> None:
         self._not_before = 0.0
 
-    def _scan(self, scan: _Scan) -> list[RawEvent] | None:
+    def _scan(self, scan: Scan) -> list[RawEvent] | None:
         """An event on each busy stream, or None if that has to wait."""
         streams, start = self._streams(), time.monotonic()
         if start < self._not_before:
             return None
         if self._next is scan:
-            self._next = _Scan(self)
+            self._next = Scan(self)
         events = []
         for stream in streams:
             idle = stream.is_idle()
@@ -64,7 +64,7 @@ class AllStreams(Stream):
         return events
 
 
-class _Scan(Event):
+class Scan(Event):
     """Serves all who ask before it is made, since it covers no less for being late."""
 
     def __init__(self, streams: AllStreams) -> None:
@@ -80,6 +80,13 @@ class _Scan(Event):
 
     def synchronize(self) -> None:
         self._streams.synchronize()
+
+    def hold_back(self, stream: RawStream) -> None:
+        """Queues a wait for it."""
+        if not self.query() and self._events is None:
+            self.synchronize()
+        for event in self._events or ():
+            stream.wait(event)
 
 
 class UnknownStreams(Stream):

@@ -27,6 +27,7 @@ from memory.interface.streams import Stream
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
 # cudaErrorMemoryAllocation, and cudaErrorOperatingSystem, which comes when too much is locked.
 _NO_ROOM = (2, 304)
+_EXPANDABLE_PAGE = 20 << 20  # a free block may share one with a neighbour at either end
 _RING = 32  # the streams that torch has of each priority
 
 
@@ -49,6 +50,21 @@ class CudaCache(TorchCache):
     def seems_to_have_devices(self) -> bool:
         is_started: bool = self.backend.is_initialized()
         return is_started or _torch_private.count_cuda_devices_without_driver() > 0
+
+    def _releasable(self, index: int) -> int:
+        """A graph keeps its private pool, however free its segments are."""
+        if self.name() != "native" or not self.backend.vendor.is_built():
+            return super()._releasable(index)
+        total = 0
+        for segment in self.module.memory_snapshot():
+            if segment["device"] != index or any(segment["segment_pool_id"]):
+                continue
+            if not segment["active_size"]:
+                total += segment["total_size"]
+            elif segment["is_expandable"]:
+                free = [each["size"] for each in segment["blocks"] if each["state"] == "inactive"]
+                total += sum(max(size - 2 * _EXPANDABLE_PAGE, 0) for size in free)
+        return total
 
     def empty(self, index: int) -> int:
         backend = self.backend
@@ -113,6 +129,16 @@ class CudaBackend(TorchBackend):
             self._unknown[index]._catch_up()
             pending.poll()
         return CudaRange(self, index, nbytes, self.cache.cap(index))
+
+    def _reserve_for_pool(self, index: int, nbytes: int) -> AddressRange:
+        """torch's copy to another device fails on virtual memory, unless that device is given
+        access. Where one cannot be, the pool takes whole segments."""
+        if torch.version.hip or runtime() is None:
+            return super().reserve_range(index, nbytes)
+        peers = [each for each in range(self.device_count()) if each != index]
+        if not all(self.module.can_device_access_peer(each, index) for each in peers):
+            raise self._unsupported("a pool on virtual memory beside a device that is no peer")
+        return CudaRange(self, index, nbytes, self.cache.cap(index), peers)
 
     def pin(self, address: int, nbytes: int) -> None:
         self._register("cudaHostRegister", address, nbytes, _PORTABLE)

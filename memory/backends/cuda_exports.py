@@ -8,10 +8,8 @@ import torch
 
 from memory import _patches, _torch_private
 from memory._errors import InvalidValueError, UnsupportedError
-from memory._native.exports import TorchAllocation
 from memory._native.leases import Lease
 from memory._native.operands import locate
-from memory.backends.cuda_range import CudaRange
 from memory.backends.ordering import record_on
 from memory.backends.torch_exports import TorchExports
 from memory.interface.streams import Stream, is_external
@@ -26,8 +24,7 @@ class CudaExports(TorchExports):
 
     def note_unknown_consumer(self, lease: Lease) -> None:
         """Other memory stays mapped after its free, as torch's own does."""
-        is_own = lease.nbytes and type(lease.owner) is not TorchAllocation
-        if is_own and isinstance(lease.owner.handle, CudaRange):
+        if _has_own_addresses(lease):
             lease.use_on(lease.source.backend._torch.unknown_streams(lease.source.place.index))
 
     def note_consumer(self, lease: Lease, given: int | None) -> None:
@@ -58,6 +55,10 @@ class CudaExports(TorchExports):
         return options | {"stream": -1}
 
 
+def _has_own_addresses(lease: Lease) -> bool:
+    return hasattr(lease.owner, "page_size")  # a PagedRange
+
+
 class _Exporter:
     def __init__(self, address: int, nbytes: int, holder: object) -> None:
         self.holder = holder
@@ -82,11 +83,14 @@ def _share(original: Any, storage: torch.UntypedStorage) -> tuple[Any, ...]:
         lease = locate(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
     if lease is None:
         return tuple(original(storage))
-    if not isinstance(handle := lease.owner.handle, torch.Tensor):
+    if _has_own_addresses(lease):
         raise UnsupportedError(
             "a tensor on a Buffer with max_nbytes cannot be sent to another process, since CUDA's "
             "IPC does not cover virtual memory; send its clone()"
         )
+    if not isinstance(handle := lease.owner.handle, torch.Tensor):
+        # The pool's pages are virtual memory too, so it leaves them, as for `share_memory_`.
+        return tuple(original(storage.resize_(storage.nbytes())))
     segment = handle.untyped_storage()
     # torch keeps this pointer, and so the block, until the receiver has let go.
     stand_in = bytes_at(

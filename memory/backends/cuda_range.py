@@ -6,54 +6,59 @@ import ctypes
 import functools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
-from memory._native.signals import Undo
-from memory._native.virtual_memory import VirtualMemory
+from memory._native.virtual_memory import CALLS, VirtualMemory
 from memory.backends.cuda_runtime import beside_captures
 from memory.backends.torch_cache import TorchCap
 from memory.interface.backend import Backend
-from memory.interface.signals import Scope, destructor
+from memory.interface.signals import destructor
+
+_WORTH_ASKING = 64 << 20  # a larger commit first asks what is free, and does not fill the device
 
 
 @functools.cache
-def _driver_function(name: str) -> int:
-    return ctypes.cast(ctypes.CDLL("libcuda.so.1")[name], ctypes.c_void_p).value or 0
+def _driver_functions() -> dict[str, int]:
+    driver = ctypes.CDLL("libcuda.so.1")
+    return {name: ctypes.cast(driver[name], ctypes.c_void_p).value or 0 for name in CALLS}
 
 
 class CudaRange(VirtualMemory):
     """An AddressRange. Its pages share a limit with torch's segments, which `cap` sees to."""
 
-    def __init__(self, backend: Backend, index: int, nbytes: int, cap: TorchCap) -> None:
-        super().__init__(index, _driver_function)
+    def __init__(
+        self, backend: Backend, index: int, nbytes: int, cap: TorchCap, peers: Sequence[int] = ()
+    ) -> None:
+        super().__init__(index, _driver_functions(), peers)
         self._backend, self._cap, self._pid = backend, cap, os.getpid()
-        with Scope(self._enter_context):
+        with backend.use_device(index), beside_captures():
+            # The driver needs the context current, and only a call of the runtime makes it so.
+            torch.cuda.mem_get_info(index)
             self.reserve(nbytes)
+        cap.outside.add(self)
 
-    def _enter_context(self, undo: Undo) -> None:
-        undo.enter(self._backend.use_device(self.index))
-        undo.enter(beside_captures())
-        # The driver needs the context current, and only a call of the runtime makes it so.
-        torch.cuda.mem_get_info(self.index)
-        undo.add(lambda: self._cap.set_outside(self.address, self.committed))
+    def commit(self, offset: int, nbytes: int) -> None:
+        if not self._cap.has_room_for(nbytes):
+            raise MemoryError(f"torch's segments leave no {nbytes} bytes under the limit")
+        if nbytes > _WORTH_ASKING and nbytes > self._backend.usage(self.index).free:
+            raise MemoryError(f"cuda:{self.index} has no {nbytes} bytes free")
+        try:
+            self.map(offset, nbytes)
+        finally:
+            self._cap.follow_outside()
 
-    def commit(self, nbytes: int) -> None:
-        if (size := self.whole_pages(nbytes) - self.committed) <= 0:
-            return
-        if not self._cap.has_room_for(size):
-            raise MemoryError(f"torch's segments leave no {size} bytes under the limit")
-        with Scope(self._enter_context):
-            self.map_more(size)
-
-    def decommit(self, keep: int) -> None:
-        if keep < self.committed:
-            with Scope(self._enter_context):
-                self.unmap_beyond(keep)
+    def decommit(self, offset: int, nbytes: int) -> None:
+        if self._pid == os.getpid():
+            try:
+                self.unmap(offset, nbytes)
+            finally:
+                self._cap.follow_outside()
 
     @destructor
     def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if self.address and not finalizing() and self._pid == os.getpid():
-            self.decommit(0)
-            self.release()
+        if not finalizing() and getattr(self, "_pid", None) == os.getpid():
+            if self.address:
+                self.release()
+            self._cap.follow_outside()

@@ -22,17 +22,14 @@ from memory.interface.records import DeviceInfo, Usage
 from memory.interface.streams import Stream
 
 if TYPE_CHECKING:
-    from memory._native.pages import Pages
+    from memory._native.pages import HostReservation, Pages
 
 
-def reserve_host_range(nbytes: int, huge_pages: str) -> AddressRange:
+def reserve_host_range(nbytes: int, huge_pages: str, readable_holes: bool) -> HostReservation:
     with first_use():
-        from memory._native.pages import (  # which another allocator's table spares
-            HostPages,
-            HostReservation,
-        )
+        from memory._native.pages import HostReservation  # which another allocator's table spares
 
-    return HostReservation(HostPages(huge_pages), nbytes)
+    return HostReservation(huge_pages, nbytes, readable_holes)
 
 
 class HostBackend(Backend):
@@ -120,7 +117,7 @@ class CpuBackend(HostBackend):
         return HostPages(self._huge_pages) if cached else None
 
     def reserve_range(self, index: int, nbytes: int) -> AddressRange:
-        return reserve_host_range(nbytes, self._huge_pages)
+        return reserve_host_range(nbytes, self._huge_pages, readable_holes=True)
 
     def resident_bytes(self) -> int:
         with first_use():

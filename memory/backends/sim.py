@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import mmap
 import re
 import sys
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import attrs
 
@@ -23,6 +23,9 @@ from memory.interface.records import DeviceInfo, Usage
 from memory.interface.signals import destructor, restarted
 from memory.interface.streams import Stream
 from memory.interface.threads import ProcessLock
+
+if TYPE_CHECKING:
+    from memory._native.pages import HostReservation
 
 CALLS = (
     *("allocate", "free", "copy", "pin", "unpin", "info", "usage", "new_stream"),
@@ -110,7 +113,11 @@ class SimBackend(Backend):
         handle.charge.set(0)
 
     def reserve_range(self, index: int, nbytes: int) -> AddressRange:
-        return _SimRange(_Charge(self, index), reserve_host_range(nbytes, "auto"))
+        addresses = reserve_host_range(nbytes, "auto", readable_holes=False)
+        return _SimRange(_Charge(self, index), addresses)
+
+    def _unseen_streams(self, index: int) -> list[Stream]:
+        return [stream for stream in streams_of(self) if stream.place.index == index]
 
     def address(self, handle: _Segment) -> int:
         return handle.memory.address
@@ -140,9 +147,8 @@ class SimBackend(Backend):
         return SimStream(self, Place(self.kind, index), priority, self._trip)
 
     def synchronize(self, index: int) -> None:
-        for stream in streams_of(self):
-            if stream.place.index == index:
-                stream.synchronize()
+        for stream in self._unseen_streams(index):
+            stream.synchronize()
 
 
 @attrs.define(eq=False)
@@ -182,25 +188,29 @@ class _Segment:
 @attrs.frozen
 class _SimRange:
     charge: _Charge
-    host: AddressRange
+    host: HostReservation
 
     @property
     def address(self) -> int:
         return self.host.address
 
     @property
-    def committed(self) -> int:
-        return self.host.committed
+    def page_size(self) -> int:
+        return self.host.page_size
 
-    def commit(self, nbytes: int) -> None:
-        if (whole := nbytes + -nbytes % mmap.PAGESIZE) > self.committed:
+    def commit(self, offset: int, nbytes: int) -> None:
+        with self.charge.backend._lock():
             try:
-                self.charge.grow_to(whole)
-                self.host.commit(nbytes)
+                self.charge.grow_to(self.host.committed + nbytes)
+                self.host.commit(offset, nbytes)
             finally:
-                self.charge.set(self.committed)
+                self.charge.set(self.host.committed)
 
-    @restarted
-    def decommit(self, keep: int) -> None:
-        self.host.decommit(keep)
-        self.charge.set(self.committed)
+    def decommit(self, offset: int, nbytes: int) -> None:
+        if self.host.committed_in(offset, nbytes):
+            self.charge.backend._trip("free")
+        with self.charge.backend._lock():
+            try:
+                self.host.decommit(offset, nbytes)
+            finally:
+                self.charge.set(self.host.committed)

@@ -9,8 +9,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from memory._errors import UnsupportedError
-from memory.interface.signals import restarted
+from memory._native.signals import Ignoring
+from memory.interface.signals import LiveObjects, restarted
 from memory.interface.threads import ProcessLock
+
+# How torch's allocator sizes its segments.
+_LARGEST_SMALL, _GRANULE, _LEAST_LARGE, _MEDIUM_SEGMENT = 1 << 20, 2 << 20, 10 << 20, 20 << 20
 
 
 @contextlib.contextmanager
@@ -57,6 +61,34 @@ class TorchCache:
         with asking(self.backend.kind, f"the {'peak of the ' if peak else ''}stat torch_{stat}"):
             return int(self.backend.vendor.stat(self.module, index, stat, peak))
 
+    def largest_request(self, index: int, free: int, ours: int, allowed: int) -> int:
+        """What one request could get, with `free` on the device and `ours` in our own cache.
+
+        Anything from `allowed` up will do for an answer.
+        """
+        held = self.stat(index, "reserved", False)
+        room = min(free, self._most_reserved(index) - held) + ours
+        if room < allowed + _MEDIUM_SEGMENT and held > self.stat(index, "allocated", False):
+            room += self._releasable(index)
+        room = max(room - room % _GRANULE, 0)
+        # Below that, torch takes a medium segment for all but a small request.
+        return room if room >= _LEAST_LARGE else min(room, _LARGEST_SMALL)
+
+    def _most_reserved(self, index: int) -> int:
+        """By its cap: ours, or the program's."""
+        fraction = 1.0
+        with Ignoring(AttributeError, RuntimeError, TypeError):
+            fraction = self.module.get_per_process_memory_fraction(index)
+        total = self.backend.info(index).total_memory
+        return int(fraction * total) if total and fraction < 1 else 1 << 63
+
+    def _releasable(self, index: int) -> int:
+        """The part of its cache that `empty` would let go."""
+        cached = self.stat(index, "reserved", False) - self.stat(index, "allocated", False)
+        with Ignoring(AttributeError, KeyError, RuntimeError):
+            cached -= self.module.memory_stats(index)["inactive_split_bytes.all.current"]
+        return cached
+
     def reset_peaks(self, index: int) -> None:
         if self.backend.is_initialized():
             self.module.reset_peak_memory_stats(index)
@@ -82,7 +114,7 @@ class TorchCap:
         self._cache, self._index = cache, index
         self._lock = ProcessLock()  # guards the fields below
         self._limit: int | None = None
-        self._outside: dict[int, int] = {}  # bytes under the limit that are not torch's, by address
+        self.outside: LiveObjects[Any] = LiveObjects()  # ranges, whose pages count under it too
         self._fraction: float | None = None  # the last that we set
         self._programs_fraction = 1.0
         self._pid = os.getpid()  # a forked child cannot use the device
@@ -97,17 +129,18 @@ class TorchCap:
         """Beside all of torch's segments, whose gaps it would go on filling unchecked."""
         if (limit := self._limit) is None:
             return True
-        return self._cache.stat(self._index, "reserved", False) + nbytes <= limit - sum(
-            self._outside.values()
+        return self._cache.stat(self._index, "reserved", False) + nbytes <= self._left_by_outside(
+            limit
         )
 
+    def _left_by_outside(self, limit: int) -> int:
+        return max(limit - sum(int(each.committed) for each in self.outside), 0)
+
     @restarted
-    def set_outside(self, address: int, nbytes: int) -> None:
-        with self._lock():
-            self._outside[address] = nbytes
-            if not nbytes:
-                del self._outside[address]
-            self._apply(may_empty_cache=False)
+    def follow_outside(self) -> None:
+        if self._limit is not None:
+            with self._lock():
+                self._apply(may_empty_cache=False)
 
     def _apply(self, may_empty_cache: bool) -> bool:
         if (self._limit is None and self._fraction is None) or self._pid != os.getpid():
@@ -117,9 +150,7 @@ class TorchCap:
         if self._fraction is None or not math.isclose(found, self._fraction, abs_tol=1e-9):
             self._programs_fraction = found
         total = module.get_device_properties(index).total_memory
-        room = (
-            math.inf if self._limit is None else max(self._limit - sum(self._outside.values()), 0)
-        )
+        room = math.inf if self._limit is None else self._left_by_outside(self._limit)
         fraction = min((room + 0.5) / total, self._programs_fraction)
         module.set_per_process_memory_fraction(fraction, index)
         self._fraction = None if self._limit is None else fraction

@@ -109,6 +109,10 @@ class TorchBackend(Backend):
         with stream, torch.inference_mode():
             self._bytes(dst).copy_(self._bytes(src), non_blocking=self.vendor.streams)
 
+    def _unseen_streams(self, index: int) -> list[Stream]:
+        streams = self.all_streams(index, often=False)
+        return [] if streams is None else [streams]
+
     def start(self, index: int) -> None:
         self.allocate(index, 1)
 

@@ -11,6 +11,7 @@ import torch
 
 from memory._native.devices import RawEvent, RawStream
 from memory.backends import pending
+from memory.backends.all_streams import Scan
 from memory.interface.backend import Backend
 from memory.interface.place import Place
 from memory.interface.streams import Done, Event, Stream
@@ -64,6 +65,8 @@ class TorchStream(_StreamOfTorch):
     def wait_event(self, event: Event) -> None:
         if isinstance(event, RawEvent) and self._raw is not None:
             self._raw.wait(event)
+        elif isinstance(event, Scan) and self._raw is not None:
+            event.hold_back(self._raw)
         elif isinstance(event, TorchEvent) and event.kind == self.place.kind:
             self.native.wait_event(event.native)
         elif isinstance(event, torch.Event):

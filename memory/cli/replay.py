@@ -8,16 +8,15 @@ from memory.cli.trace_input import add_trace_arguments, read_trace
 from memory.interface.sizes import parse_size
 from memory.recording import trace_file
 
-HELP = "run a trace through the pool, without its memory"
+HELP = "run a trace through an allocator, without its memory"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--capacity", metavar="SIZE", help="the size of each device, as in 24GiB")
     parser.add_argument(
         "--strategy",
-        choices=("pool", "direct"),
-        default="pool",
-        help="how blocks are cached (default: %(default)s)",
+        choices=("pool", "torch", "direct"),
+        help="how blocks are cached (default: torch for CUDA and XPU, and otherwise pool)",
     )
     add_trace_arguments(parser)
 

@@ -1,4 +1,4 @@
-"""A callback for transformers' `Trainer`, which saves and stops before the job's memory ends."""
+"""For transformers: a cache for `generate()`, and a callback that has `Trainer` save in time."""
 
 import logging
 import os
@@ -11,9 +11,10 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 import memory
 from memory.ext import stopping
+from memory.ext.buffer_cache import BufferCache
 from memory.interface.sizes import Size
 
-__all__ = ["SaveBeforeLimit"]
+__all__ = ["BufferCache", "SaveBeforeLimit"]
 
 _log = logging.getLogger(__name__)
 

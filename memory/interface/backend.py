@@ -74,22 +74,23 @@ class Span:
 class AddressRange(Protocol):
     """Addresses that stay the same while pages come and go. It is released when it is dropped.
 
-    It is the `handle` of the spans that lie in it.
+    It is the `handle` of the spans that lie in it. Offsets and sizes are multiples of `page_size`.
+    Several threads may change different parts of it at once.
     """
 
     @property
     def address(self) -> int:
-        """That of its first byte."""
+        """That of its first byte, where the back end is `addressable`."""
 
     @property
-    def committed(self) -> int:
-        """The bytes at its start that have pages, in whole pages."""
+    def page_size(self) -> int:
+        """A power of 2, which is the same for all ranges of a device."""
 
-    def commit(self, nbytes: int) -> None:
-        """Give pages to at least the first `nbytes`. A MemoryError changes nothing."""
+    def commit(self, offset: int, nbytes: int) -> None:
+        """Give pages to these bytes, or raise MemoryError. `decommit` follows any failure."""
 
-    def decommit(self, keep: int) -> None:
-        """Give back the pages beyond `keep` bytes. No queued work uses them."""
+    def decommit(self, offset: int, nbytes: int) -> None:
+        """Give back whichever of these pages it has. No queued work uses them."""
 
 
 class _Current(threading.local):
@@ -111,7 +112,7 @@ class Backend(abc.ABC):
     strategies: tuple[str, ...] = ("pool", "direct")  # the first is the default
     lost_in_fork = False  # set it in a forked child that must not call the driver
 
-    # These two and `_page_source` are capabilities of the library's own back ends alone.
+    # These two and the private methods are capabilities of the library's own back ends alone.
     _exports = ExportRules()
     _torch: Any = None  # its TorchBackend, if torch drives the device
 
@@ -170,8 +171,8 @@ class Backend(abc.ABC):
         raise self._unsupported("a query for free memory")
 
     def reserve_range(self, index: int, nbytes: int) -> AddressRange:
-        """Addresses with no pages yet, for a Buffer's `max_nbytes`, `sleep` and `wake`."""
-        raise self._unsupported("max_nbytes, which needs virtual memory")
+        """Addresses with no pages yet: for sparse Buffers, `max_nbytes`, sleep, and the pool."""
+        raise self._unsupported("max_nbytes or sparse Buffers, which need virtual memory")
 
     def pin(self, address: int, nbytes: int) -> None:
         """Register host memory with the driver, or raise."""
@@ -242,6 +243,14 @@ class Backend(abc.ABC):
     def _page_source(self, cached: bool) -> Pages | None:
         """What a pool draws on natively, in place of `allocate` and `free`."""
         return None
+
+    def _reserve_for_pool(self, index: int, nbytes: int) -> AddressRange:
+        """Its blocks must serve all that those from `allocate` do."""
+        return self.reserve_range(index, nbytes)
+
+    def _unseen_streams(self, index: int) -> list[Stream]:
+        """Those that may be at work on a block without having been recorded on it."""
+        return []
 
     def _unsupported(self, what: str) -> UnsupportedError:
         return UnsupportedError(f"the {self.kind} back end does not support {what}")

@@ -22,7 +22,7 @@ from memory._torch_private import compile_as, compile_as_constant, compiles_one_
 from memory.interface.place import CPU, Place
 from memory.interface.table import utils as _utils
 from memory.interface.tag_scopes import EarlyTag
-from memory.interface.threads import choice
+from memory.interface.threads import choice, reclaiming
 
 if TYPE_CHECKING:
     from memory._native.handles import Allocation
@@ -41,7 +41,7 @@ if TYPE_CHECKING:
         WithBlock,
     )
     from memory.interface.records import DeviceInfo, JobStats, Refusal, Stats, TagStats, Usage
-    from memory.interface.sizes import Size
+    from memory.interface.sizes import Budget, Size
     from memory.interface.streams import Event, StreamLike
 
 T = TypeVar("T")
@@ -56,13 +56,21 @@ def _hot(function: F) -> F:
 
 @_hot
 def alloc(
-    place: PlaceLike, nbytes: int, *, stream: StreamLike | None = None, tag: str | None = None
+    place: PlaceLike,
+    nbytes: int,
+    *,
+    stream: StreamLike | None = None,
+    tag: str | None = None,
+    reclaim: bool = True,
 ) -> Allocation:
     """An aligned block with undefined contents: `memory.alloc("cpu", 1024)`.
 
-    It is for use on `stream`, by default the current one, and is charged to `tag`.
+    It is for use on `stream`, by default the current one, and is charged to `tag`. With
+    `reclaim=False` it is refused at once if there is no room.
     """
-    return _utils.alloc(place, nbytes, stream=stream, tag=tag)
+    if reclaim is True:
+        return _utils.alloc(place, nbytes, stream=stream, tag=tag)
+    return reclaiming(reclaim, lambda: _utils.alloc(place, nbytes, stream=stream, tag=tag))
 
 
 def allocator_facade() -> AllocatorFacade:
@@ -187,14 +195,17 @@ def usage(place: PlaceLike) -> Usage:
 def headroom(place: PlaceLike) -> int:
     """The bytes that one more request could get: `blocks = memory.headroom("cuda") // size`.
 
-    It weighs the limit, the budgets of the open tags, the device and the job, and counts the cache
-    as free. Under the strategy `torch`, part of torch's cache may lie in pieces.
+    It weighs the limit, the budgets of the open tags, the device and the job. Cached memory
+    counts as free if it could go back, and host memory as taken even before it is written.
     """
     return _utils.headroom(place)
 
 
 def last_oom() -> Refusal | None:
-    """This thread's latest refusal, of a tensor or an array too: `memory.last_oom().requested`."""
+    """This thread's latest refusal, of a tensor or an array too: `memory.last_oom().requested`.
+
+    Inside a reclaimer it is the one that the reclaimer is asked to avert.
+    """
     return _utils.last_oom()
 
 
@@ -219,19 +230,19 @@ def prometheus_collector() -> Any:
     return _utils.prometheus_collector()
 
 
-def tag(name: str, limit: Size | EllipsisType | None = ...) -> TagScope:
+def tag(name: str, limit: Budget | EllipsisType = ...) -> TagScope:
     """Charge allocations to a name: `with memory.tag("kv", limit="2GiB"): ...`, or as a decorator.
 
     Tags follow `contextvars`, so each asyncio task has its own. The limit belongs to the name,
-    holds on each place, and lasts until changed; None lifts it. A function may be decorated
-    before `init`.
+    and lasts until changed; None lifts it. It holds on each place, or on those that it names:
+    `limit={"cuda": "8GiB"}`. A function may be decorated before `init`.
     """
     if not _utils.initialized and isinstance(name, str):
         return EarlyTag(name, limit)
     return _utils.tag(name, limit)
 
 
-def _tag_when_compiling(name: str, limit: Size | EllipsisType | None = ...) -> object:
+def _tag_when_compiling(name: str, limit: Budget | EllipsisType = ...) -> object:
     """A graph allocates when it sees fit, so it has no scopes. Otherwise the graph breaks here."""
     return nullcontext() if compiles_one_graph() else _utils.tag(name, limit)
 
@@ -376,7 +387,7 @@ def use(place: PlaceLike | int) -> AbstractContextManager[Place]:
 
 
 def grow_buffer(buffer: Allocation, nbytes: int, tag: str | None, move: Callable[[], None]) -> None:
-    """Make a Buffer's block this large, or else call `move`, which takes a new one."""
+    """Give a Buffer's block this size, or else call `move`, which takes a new one."""
     _utils.grow_buffer(buffer, nbytes, tag, move)
 
 
@@ -385,6 +396,21 @@ def reserve_buffer(
 ) -> tuple[Allocation, Reservation]:
     """An empty block at an address that has room for `max_nbytes`, and what manages its pages."""
     return _utils.reserve_buffer(place, max_nbytes, stream, tag)
+
+
+def sleep(
+    tag: str, keep: bool = True, *, to: PlaceLike | None = None, stream: StreamLike | None = None
+) -> Event | None:
+    """`Buffer.sleep` for every Buffer of a tag that can: `memory.sleep("engine", to="pinned")`.
+
+    All of them sleep, or none. That includes those which only their tensors keep alive.
+    """
+    return _utils.sleep(tag, keep, to, stream)
+
+
+def wake(tag: str, *, stream: StreamLike | None = None, reclaim: bool = True) -> Event | None:
+    """`Buffer.wake` for every sleeping Buffer of a tag. All of them wake, or none."""
+    return reclaiming(reclaim, _utils.wake, tag, stream)
 
 
 def place_of(memory: Any) -> Place:

@@ -99,7 +99,7 @@ def _limit(value: Any, name: str = "limit") -> Size | None:
     return value if isinstance(value, str) and "%" in value else size
 
 
-def _limits(value: Any) -> dict[Place | None, Size | None]:
+def limits_by_place(value: Any) -> dict[Place | None, Size | None]:
     return _per_place(value, _limit)
 
 
@@ -183,7 +183,7 @@ class Options:
     """Each field is an argument of `init`, and a variable such as DEVICE_MEMORY_IDLE_SECONDS."""
 
     strategy: dict[Place | None, str] = attrs.field(factory=dict, converter=_strategies)
-    limit: dict[Place | None, Size | None] = attrs.field(factory=dict, converter=_limits)
+    limit: dict[Place | None, Size | None] = attrs.field(factory=dict, converter=limits_by_place)
     idle_seconds: float | None = attrs.field(default=10.0, converter=_seconds)
     sim_devices: tuple[SimDevice, ...] = attrs.field(default=(), converter=_sim_devices)
     debug: bool = attrs.field(default=False, converter=_debug)

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from memory._native.handles import Allocation
     from memory.interface.backend import Backend
     from memory.interface.place import Place, PlaceLike
-    from memory.interface.streams import Stream, StreamLike
+    from memory.interface.streams import Event, Stream, StreamLike
 
 T_co = TypeVar("T_co", covariant=True)
 F = TypeVar("F", bound=Callable[..., object])
@@ -121,13 +121,31 @@ class ContextCell(Protocol[T_co]):
 
 
 class Reservation(Protocol):
-    """The pages behind a Buffer that has `max_nbytes`. A failure changes nothing."""
+    """The pages behind a Buffer that is sparse or has `max_nbytes`. A failure changes nothing."""
 
-    def grow(self, buffer: Allocation, nbytes: int) -> None: ...
+    @property
+    def page_size(self) -> int: ...
 
-    def sleep(self, buffer: Allocation, keep: bool) -> None: ...
+    @property
+    def committed(self) -> int: ...
 
-    def wake(self, buffer: Allocation) -> None: ...
+    def attach(self, buffer: Allocation, sparse: bool) -> None: ...
+
+    def runs(self, end: int) -> list[tuple[int, int]]: ...
+
+    def grow(self, nbytes: int) -> None: ...
+
+    def shrink_to_fit(self) -> None: ...
+
+    def commit(self, offset: int, nbytes: int, reclaim: bool) -> None: ...
+
+    def decommit(self, offset: int, nbytes: int) -> None: ...
+
+    def sleep(
+        self, keep: bool, to: PlaceLike | None, stream: StreamLike | None
+    ) -> Event | None: ...
+
+    def wake(self, stream: StreamLike | None) -> Event | None: ...
 
 
 Reclaimer = Callable[["Place", int], object]

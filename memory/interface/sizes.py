@@ -1,14 +1,15 @@
 """Sizes as people write and read them."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from fractions import Fraction
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from memory._errors import InvalidValueError
 from memory._native.checks import check_size
 
 Size: TypeAlias = int | str
+Budget: TypeAlias = Size | Mapping[Any, Size | None] | None  # for every place, or by place
 
 _TEXT = re.compile(r"([0-9]{1,30}(?:\.[0-9]{1,30})?|\.[0-9]{1,30})\s*([a-z%]*)")
 _UNITS = {"": 1, "b": 1}

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
         Trace,
     )
     from memory.interface.records import DeviceInfo, JobStats, Refusal, Stats, TagStats, Usage
-    from memory.interface.sizes import Size
+    from memory.interface.sizes import Budget, Size
     from memory.interface.streams import Event, StreamLike
 
     class HasDLPack(Protocol):
@@ -108,7 +108,8 @@ WITH_KEYWORDS: dict[str, type] = {
 
 @attrs.frozen(kw_only=True)
 class MemoryMethods:
-    """The table. A slot is always given all the arguments of the plain function of its name.
+    """The table. A slot is always given all the arguments of the plain function of its name,
+    but for `reclaim`, which reaches our allocator by itself.
 
     Example: `MemoryUtils.instance().init(MemoryMethods(alloc=my_alloc))`.
     """
@@ -148,15 +149,17 @@ class MemoryMethods:
     get_limit: Callable[[PlaceLike], int | None] | None = None
     add_reclaimer: AddReclaimer | None = None
     last_oom: Callable[[], Refusal | None] | None = None
-    tag: Callable[[str, Size | EllipsisType | None], TagScope] | None = None
+    tag: Callable[[str, Budget | EllipsisType], TagScope] | None = None
     tag_stats: Callable[[PlaceLike], dict[str, TagStats]] | None = None
 
-    # Extras: what a Buffer calls to grow in place, and for `max_nbytes`.
+    # Extras: what a Buffer calls to change its size in place, for addresses of its own, and sleep.
     grow_buffer: Callable[[Allocation, int, str | None, Callable[[], None]], None] | None = None
     reserve_buffer: (
         Callable[[PlaceLike, int, StreamLike | None, str | None], tuple[Allocation, Reservation]]
         | None
     ) = None
+    sleep: Callable[[str, bool, PlaceLike | None, StreamLike | None], Event | None] | None = None
+    wake: Callable[[str, StreamLike | None], Event | None] | None = None
 
     # Extras: the features.
     install: Install | None = None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import AsyncGenerator, Callable, Generator
+from collections.abc import AsyncGenerator, Callable, Generator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from types import EllipsisType
 from typing import Any, Self, TypeVar, cast
@@ -13,25 +13,38 @@ from memory import _torch_private
 from memory._errors import InvalidTypeError
 from memory._native.checks import check_tag_name
 from memory._native.signals import Undo
+from memory.interface.options import limits_by_place
+from memory.interface.place import Place
 from memory.interface.signals import Scope
-from memory.interface.sizes import Size, parse_size
+from memory.interface.sizes import Budget, Size, parse_size
 from memory.interface.table import utils
 
 F = TypeVar("F", bound=Callable[..., Any])
+Limits = dict[Place | None, Size | None]  # the key None stands for every place
 OpenScope = Callable[[str], AbstractContextManager[object]]
 
 # The limits that were given before init, which the next table takes over.
-early_limits: dict[str, int | None] = {}
+early_limits: dict[str, Limits] = {}
+
+
+def parse_budget(limit: Budget) -> Limits:
+    """A share of a device can be worked out only for a place that is named."""
+    if not isinstance(limit, Mapping):
+        return {} if limit is None else {None: parse_size(limit, "limit")}
+    limits = limits_by_place(limit)
+    if (everywhere := limits.get(None)) is not None:
+        limits[None] = parse_size(everywhere, "limit")
+    return limits
 
 
 class EarlyTag(Scope["EarlyTag"]):
     """What `tag` gives before init. It asks the table only when it is opened."""
 
-    def __init__(self, name: str, limit: Size | EllipsisType | None) -> None:
+    def __init__(self, name: str, limit: Budget | EllipsisType) -> None:
         self._name = check_tag_name(name)
         self._scope: AbstractContextManager[object] | None = None
         if limit is not ...:
-            early_limits[self._name] = None if limit is None else parse_size(limit, "limit")
+            early_limits[self._name] = parse_budget(limit)
 
     def __call__(self, function: F) -> F:
         return decorated(function, self._name, _from_table)

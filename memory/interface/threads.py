@@ -2,13 +2,40 @@
 
 import os
 import threading
-from contextvars import ContextVar
+from collections.abc import Callable
+from contextvars import ContextVar, copy_context
+from typing import TypeVar
 
+from memory._errors import InvalidTypeError
 from memory._first_use import RLock, after_fork, before_fork
 from memory.interface.signals import destructor
 
+T = TypeVar("T")
+V = TypeVar("V")
+
 # Only the native tag scopes make its values, and allocations read them with no interpreter lock.
 open_tags: ContextVar[object] = ContextVar("memory.tags", default=None)
+may_reclaim: ContextVar[bool] = ContextVar("memory.may_reclaim", default=True)
+
+
+def with_value(variable: ContextVar[V], value: V, function: Callable[..., T], *args: object) -> T:
+    """Calls it in a copy of the context, so that no interrupt can leave the value set."""
+    if variable.get() is value:
+        return function(*args)
+    context = copy_context()
+    context.run(variable.set, value)
+    return context.run(function, *args)
+
+
+def check_reclaim(reclaim: object) -> None:
+    if not isinstance(reclaim, bool):
+        raise InvalidTypeError(f"reclaim must be True or False, got {reclaim!r}")
+
+
+def reclaiming(reclaim: bool, function: Callable[..., T], *args: object) -> T:
+    """`reclaim=False` holds for all that the call allocates, through any slot or allocator."""
+    check_reclaim(reclaim)
+    return function(*args) if reclaim else with_value(may_reclaim, False, function, *args)
 
 
 os.register_at_fork(

@@ -1,4 +1,4 @@
-"""Runs a trace through the real pool, on made-up addresses."""
+"""Runs a trace through the real pool, or a model of torch's, on made-up addresses."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from memory._native.handles import Allocation
 from memory._native.pages import MadeUpPages
+from memory._native.torch_policy import TorchPolicy
 from memory.allocators.arena import Arena
 from memory.allocators.direct_strategy import DirectStrategy
 from memory.allocators.pool_strategy import PoolStrategy
@@ -23,6 +24,9 @@ from memory.report.read.history import Failure, History
 from memory.report.sections import heading
 
 _BATCH = 20_000  # births and deaths between two reports of progress
+_NO_END = 1 << 62
+# Of the places whose pool has pages. The others have whole segments.
+_PAGE_SIZES = {"cpu": 4 << 10, "shared": 4 << 10, "sim": 4 << 10, "cuda": 2 << 20}
 
 
 class _Phantom(Backend):
@@ -30,9 +34,8 @@ class _Phantom(Backend):
 
     kind = "replay"
 
-    def __init__(self, capacity: int | None) -> None:
-        self.capacity = (1 << 62) if capacity is None else capacity
-        self.pages = MadeUpPages(self.capacity)
+    def __init__(self, capacity: int, page_size: int) -> None:
+        self.capacity, self.pages = capacity, MadeUpPages(capacity, page_size)
 
     def _page_source(self, cached: bool) -> MadeUpPages:
         return self.pages
@@ -56,14 +59,69 @@ class _Phantom(Backend):
         raise self._unsupported("copies")
 
 
+class _Ours:
+    """A block is held for as long as what `allocate` gave."""
+
+    def __init__(self, capacity: int, strategy: str, page_size: int) -> None:
+        backend = _Phantom(capacity, page_size if strategy == "pool" else 0)
+        self._arena = Arena(CPU, backend, Settings(strategy=strategy))  # the place is only a label
+        self._stream_of = functools.cache(lambda label: ImmediateStream(backend, CPU))
+        self._take_for = functools.cache(
+            lambda label: _native_take(self._arena, self._stream_of(label))
+        )
+
+    def allocate(self, nbytes: int, label: int) -> object:
+        if block := self._take_for(label)(nbytes, None):
+            return block
+        arena, stream = self._arena, self._stream_of(label)
+        if block := arena.attempt(nbytes, stream):
+            return block
+        arena.release(seconds=0)
+        return arena.attempt(nbytes, stream) or arena.strategy.take_gap(nbytes, stream)
+
+    def free(self, block: Any) -> None:
+        return None
+
+    def figures(self) -> tuple[int, int, int]:
+        totals = self._arena.ledger.totals()
+        return totals["allocated"], totals["reserved"], totals["reserved_peak"]
+
+    def cause(self, nbytes: int) -> str:
+        return self._arena.refusal(nbytes, None).cause
+
+    def close(self) -> None:
+        self._arena.close()
+
+
+class _Torchs:
+    def __init__(self, capacity: int) -> None:
+        self._policy = TorchPolicy(capacity)
+        self.allocate, self.free = self._policy.allocate, self._policy.free
+
+    def figures(self) -> tuple[int, int, int]:
+        return self._policy.allocated, self._policy.reserved, self._policy.reserved_peak
+
+    def cause(self, nbytes: int) -> str:
+        fits = self._policy.allocated + nbytes <= self._policy.capacity
+        return "fragmentation" if fits else "device"
+
+    def close(self) -> None:
+        return None
+
+
+def default_strategy(history: History) -> str:
+    """What a program on its place runs, unless it asks for another."""
+    return "torch" if history.place.partition(":")[0] in ("cuda", "xpu") else "pool"
+
+
 def replay(
-    history: History, capacity: int | None, strategy: str, advance: Callable[[int], object]
+    history: History, capacity: int | None, strategy: str | None, advance: Callable[[int], object]
 ) -> dict[str, Any]:
     """Plain data, which is also what --json prints. `advance` is told of the moves done."""
-    backend = _Phantom(capacity)
-    arena = Arena(CPU, backend, Settings(strategy=strategy))  # the place is only a label here
-    stream_of = functools.cache(lambda label: ImmediateStream(backend, CPU))
-    take_for = functools.cache(lambda label: _native_take(arena, stream_of(label)))
+    strategy = strategy or default_strategy(history)
+    room = _NO_END if capacity is None else capacity
+    page_size = _PAGE_SIZES.get(history.place.partition(":")[0], 0)
+    allocator = _Torchs(room) if strategy == "torch" else _Ours(room, strategy, page_size)
     sizes, streams = history.sizes, history.streams
     moves, events = history.moves()
     allocated = history.allocated()
@@ -74,13 +132,8 @@ def replay(
         sizes, streams = np.append(sizes, refusal.size), np.append(streams, refusal.stream)
         peak = max(peak, int(allocated[refusal.event]) + refusal.size)
     del allocated, events
-    held: list[Allocation | None] = [None] * len(sizes)
-
-    def allocate(nbytes: int, stream: Stream) -> Allocation | None:
-        if (block := arena.attempt(nbytes, stream)) is not None:
-            return block
-        arena.release(seconds=0)
-        return arena.attempt(nbytes, stream) or arena.strategy.take_gap(nbytes, stream)
+    held: list[Any] = [None] * len(sizes)
+    allocate, free = allocator.allocate, allocator.free
 
     def first_failure() -> int | None:
         for start in range(0, len(moves), _BATCH):
@@ -88,18 +141,20 @@ def replay(
             blocks = np.maximum(batch, ~batch)
             columns = batch.tolist(), sizes[blocks].tolist(), streams[blocks].tolist()
             for move, nbytes, label in zip(*columns, strict=True):
+                if not nbytes:
+                    continue
                 if move < 0:
+                    free(held[~move])
                     held[~move] = None
                     continue
-                block = take_for(label)(nbytes, None) if nbytes else None
-                held[move] = block or allocate(nbytes, stream_of(label))
+                held[move] = allocate(nbytes, label)
                 if held[move] is None:
                     return int(move)
             advance(len(batch))
         return None
 
     failed = first_failure()
-    totals, failure = arena.ledger.totals(), None
+    (now_allocated, now_reserved, peak_reserved), failure = allocator.figures(), None
     if failed is not None:
         if refusal is not None and failed == len(history.sizes):
             event, origin = refusal.event, refusal.origin
@@ -108,14 +163,14 @@ def replay(
         failure = {
             "event": event if event >= 0 else None,
             "bytes": int(sizes[failed]),
-            "allocated": totals["allocated"],
-            "reserved": totals["reserved"],
-            "cause": arena.refusal(int(sizes[failed]), None).cause,
+            "allocated": now_allocated,
+            "reserved": now_reserved,
+            "cause": allocator.cause(int(sizes[failed])),
             "tag": origin.tag,
             "line": origin.line,
         }
     held.clear()
-    arena.close()
+    allocator.close()
     return {
         "place": history.place,
         "pid": history.pid,
@@ -124,7 +179,7 @@ def replay(
         "capacity": capacity,
         "fits": failure is None,
         "peak_allocated": peak,
-        "peak_reserved": totals["reserved_peak"],
+        "peak_reserved": peak_reserved,
         "recorded_peak_reserved": int(history.reserved.max()),
         "recorded_failures": len(history.failures),
         "dropped_events": history.dropped,

@@ -1,4 +1,4 @@
-"""How a Buffer with no `max_nbytes` grows, at the least cost that its holders allow."""
+"""How a Buffer with no `max_nbytes` grows or shrinks, at the least cost that its holders allow."""
 
 from __future__ import annotations
 
@@ -31,15 +31,18 @@ class Growth:
         if pool is None or pool.ledger is not arena.ledger:
             return move()  # another process holds it, or it is from an earlier table
         if not buffer._is_only_holder():
+            if nbytes < buffer._lease().nbytes and self._may_resize(buffer._lease()):
+                with tagged(tag):
+                    pool.shrink(buffer, nbytes)
             return move()  # the old block lives on, so it counts beside the new
 
         # No variable here or below keeps the lease: in a traceback it would count as a holder, and
         # spoil a second try from the `except` block.
         admitted = functools.partial(pool.admits, nbytes, buffer)
         with tagged(tag):
-            if not admitted():
+            if nbytes > buffer._lease().nbytes and not admitted():
                 self.facade.insist(arena, nbytes, buffer._lease().stream, admitted, replaced=buffer)
-            if self._may_resize(buffer._lease()) and pool.resize(buffer, nbytes):
+            if nbytes and self._may_resize(buffer._lease()) and pool.resize(buffer, nbytes):
                 return
         # The limits weigh the new block in place of the old, which is about to go.
         try:

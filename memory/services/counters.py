@@ -7,16 +7,16 @@ from typing import Any
 import attrs
 
 from memory._errors import InvalidValueError, UnsupportedError
-from memory._native.ledger import job_headroom, last_refusal
+from memory._native.ledger import last_refusal
 from memory._native.router import Routes
 from memory._native.signals import Ignoring
 from memory.allocators.arena import Arena
 from memory.allocators.arenas import Arenas
-from memory.backends import pending
 from memory.backends.torch_cache import TorchCache
 from memory.interface.place import CPU, Place, PlaceLike
 from memory.interface.records import Refusal, Stats, TagStats, Usage
 from memory.interface.sizes import format_size
+from memory.services.headroom import headroom
 from memory.services.measuring import Measurable, Measurement, PeakScope, SharedPeakScope
 
 STATS = ("allocated", "reserved", "torch_allocated", "torch_reserved")
@@ -64,15 +64,7 @@ class Counters:
         return Usage(*arena.backend.usage(arena.index))
 
     def headroom(self, place: PlaceLike) -> int:
-        arena = self._up_to_date(place)
-        pending.poll()
-        room = arena.ledger.room()
-        try:
-            room = min(room, arena.device_room())
-        except UnsupportedError:  # the device does not say what is free
-            if room >= 1 << 63:
-                raise
-        return min(room, job_headroom()) if arena.host else room
+        return headroom(self._arenas, self._up_to_date(place))
 
     def stats(self, place: PlaceLike) -> Stats:
         arena = self._up_to_date(place)

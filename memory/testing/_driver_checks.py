@@ -56,6 +56,14 @@ class _Bench:
         self.upload_late()
         self.download(self.stream)
 
+    def fill(self, span: Span) -> None:
+        """Writes all of a span of `_SIZE` bytes, and waits for that."""
+        self.result.memory()[:] = bytes(_MARK)
+        self.backend.copy(span, self.filler, self.stream)
+        self.backend.copy(self.block.part(0, _MARK), self.mark, self.stream)
+        self.download(self.stream)
+        self.wait_for(self.stream, self.has_arrived)
+
     def move_mark(self, *route: Span) -> bool:
         """Copies the first bytes of each to the next, and those of the last to `result`."""
         self.result.memory()[:] = bytes(_MARK)
@@ -179,31 +187,52 @@ def _usage_is_free_then_total(bench: _Bench) -> None:
 @_check
 def _ranges_commit_and_decommit(bench: _Bench) -> None:
     try:
-        addresses = bench.backend.reserve_range(bench.index, 8 * _SIZE)
+        addresses = bench.backend.reserve_range(bench.index, 32 * _SIZE)
     except memory.UnsupportedError:
         return
-    steps = [
-        (addresses.commit, _MARK, _SIZE),
-        (addresses.commit, 2 * _SIZE + 1, 3 * _SIZE),
-        (addresses.decommit, _MARK, _SIZE),
-        (addresses.decommit, 0, 0),
+    page = addresses.page_size
+    if page < 1 or page & (page - 1):
+        raise AssertionError(f"`page_size` is {page}, which is no power of 2")
+    step = max(_SIZE, page)
+    kept = bench.last = Span(bench.place, addresses, step, addresses.address + step, _MARK)
+    addresses.commit(step, step)
+    # If bytes do not arrive at all, other checks say why.
+    is_marked = bench.move_mark(bench.mark, kept)
+    changes = [
+        (addresses.commit, 0),
+        (addresses.commit, 2 * step),
+        (addresses.decommit, 0),
+        (addresses.decommit, 2 * step),
+        (addresses.decommit, 2 * step),  # which has no pages now
     ]
-    start = bench.last = Span(bench.place, addresses, 0, addresses.address, _MARK)
-    is_marked = False
-    for step, nbytes, most in steps:
-        step(nbytes)
-        call = f"`{step.__name__}({nbytes})`"
-        if not nbytes <= addresses.committed <= most:
-            raise AssertionError(f"{call} left {addresses.committed} bytes committed")
-        # If bytes do not arrive at all, other checks say why.
-        if not is_marked:
-            is_marked = bool(nbytes) and bench.move_mark(bench.mark, start)
-        elif nbytes and not bench.move_mark(start):
+    for change, offset in changes:
+        change(offset, step)
+        if is_marked and not bench.move_mark(kept):
+            call = f"`{change.__name__}({offset}, {step})`"
             raise AssertionError(f"{call} changed bytes that it was to keep")
+
+    def use_the_range() -> None:
+        nonlocal offset
+        offset = (offset + step) % (32 * _SIZE)
+        addresses.commit(offset, step)
+        bench.fill(Span(bench.place, addresses, offset, addresses.address + offset, _SIZE))
+        addresses.decommit(offset, step)
+
+    addresses.decommit(step, step)
+    _gives_memory_back(bench, "decommit", use_the_range)
 
 
 @_check
 def _free_gives_memory_back(bench: _Bench) -> None:
+    def use_a_block() -> None:
+        block = bench.last = bench.allocate()
+        bench.fill(block)
+        bench.free(block)
+
+    _gives_memory_back(bench, "free", use_a_block)
+
+
+def _gives_memory_back(bench: _Bench, call: str, use: Callable[[], None]) -> None:
     import psutil
 
     def taken() -> int:
@@ -212,25 +241,16 @@ def _free_gives_memory_back(bench: _Bench) -> None:
         trim_malloc()
         return int(psutil.Process().memory_info().rss)
 
-    def use_a_block() -> None:
-        block = bench.last = bench.allocate()
-        bench.result.memory()[:] = bytes(_MARK)
-        bench.backend.copy(block, bench.filler, bench.stream)
-        bench.backend.copy(bench.block.part(0, _MARK), bench.mark, bench.stream)
-        bench.download(bench.stream)
-        bench.wait_for(bench.stream, bench.has_arrived)
-        bench.free(block)
-
     rounds = 8
     growth: list[int] = []
     try:
         while len(growth) < 3:  # since a cache fills at first, and other programs take memory too
             before = taken()
             for _ in range(rounds):
-                use_a_block()
+                use()
             growth.append(taken() - before)
             if growth[-1] < rounds * _SIZE // 2:
                 return
     except MemoryError as error:
-        raise AssertionError(f"`free` leaks: freed blocks were followed by {error!r}") from error
-    raise AssertionError(f"`free` leaks: {memory.format_size(sum(growth))} never came back")
+        raise AssertionError(f"`{call}` leaks: what it freed was followed by {error!r}") from error
+    raise AssertionError(f"`{call}` leaks: {memory.format_size(sum(growth))} never came back")

@@ -1,12 +1,13 @@
 """check_backend fails each broken back end by name, and neither hangs nor crashes."""
 
+import mmap
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import attrs
 import pytest
-from helpers import MiB, filled, pattern, read
+from helpers import GiB, MiB, filled, pattern, read
 from threaded_backend import Event, Stream, Threaded
 
 import device_contexts
@@ -46,28 +47,51 @@ def usage(self, index):
 
 
 class Range:
-    address, committed = 1 << 40, 0
+    """A mapping of the host, which knows what has been committed."""
 
-    def __init__(self, blocks):
-        self.pages = blocks[self] = bytearray()
+    address, page_size = 0, 4096
 
-    def commit(self, nbytes):
-        self.pages += bytes(max(nbytes - self.committed, 0))
-        self.committed = len(self.pages)
+    def __init__(self, backend, nbytes):
+        self.pages = backend.blocks[self] = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+        self.committed = set()
 
-    def decommit(self, keep):
-        del self.pages[keep:]
-        self.committed = len(self.pages)
+    def pages_in(self, offset, nbytes):
+        return set(range(offset, offset + nbytes, self.page_size))
+
+    def commit(self, offset, nbytes):
+        if nbytes > Threaded.capacity:
+            raise MemoryError(nbytes)
+        self.committed |= self.pages_in(offset, nbytes)
+
+    def decommit(self, offset, nbytes):
+        self.committed -= self.pages_in(offset, nbytes)
+        self.pages.madvise(mmap.MADV_DONTNEED, offset, nbytes)
 
 
 def with_ranges(**methods):
     kind = type("BrokenRange", (Range,), methods)
-    return broken({"reserve_range": lambda self, index, nbytes: kind(self.blocks)})
+
+    def reserve_range(self, index, nbytes):
+        if nbytes > 16 * GiB:
+            raise MemoryError(nbytes)
+        return kind(self, nbytes)
+
+    def bytes_of(self, span):
+        if isinstance(span.handle, Range):
+            assert span.offset - span.offset % Range.page_size in span.handle.committed
+        return Threaded.bytes_of(self, span)
+
+    return broken(
+        {
+            "reserve_range": reserve_range,
+            "bytes_of": bytes_of,
+        }
+    )
 
 
-def wipe(self, nbytes):
-    Range.decommit(self, 0)
-    Range.commit(self, nbytes)
+def wipe(self, offset, nbytes):
+    self.pages.madvise(mmap.MADV_DONTNEED)
+    self.committed |= self.pages_in(offset, nbytes)
 
 
 def failed_checks(backend):
@@ -97,6 +121,7 @@ BROKEN = {
     "usage": (broken({"usage": lambda *_: memory.Usage(9, 8)}), {"usage_is_free_then_total"}),
     "no commit": (with_ranges(commit=nothing), {"ranges_commit_and_decommit"}),
     "no decommit": (with_ranges(decommit=nothing), {"ranges_commit_and_decommit"}),
+    "odd pages": (with_ranges(page_size=3000), {"ranges_commit_and_decommit"}),
     "commit wipes": (with_ranges(commit=wipe), {"ranges_commit_and_decommit"}),
     "decommit wipes": (with_ranges(decommit=wipe), {"ranges_commit_and_decommit"}),
 }
@@ -188,4 +213,8 @@ def test_an_outside_back_end_can_have_virtual_memory():
     buffer.sleep()
     assert memory.stats("threaded").reserved == 0
     buffer.wake()
-    assert (read(buffer)[:3], buffer.span().handle.committed) == (b"abc", 5000)
+    assert (read(buffer)[:3], buffer.span().handle.committed) == (b"abc", {0, 4096})
+    arena = memory.Buffer("threaded", MiB, sparse=True)
+    arena.commit(8192, 4096)
+    assert (arena.span().handle.committed, arena.committed) == ({8192}, 4096)
+    assert isinstance(memory.alloc("threaded", 1).span().handle, Range)

@@ -3,6 +3,7 @@
 from libc.stdint cimport int64_t, uint32_t as u32, uint64_t as u64
 from libcpp cimport bool as cbool
 from libcpp.string cimport string
+from libcpp.vector cimport vector
 
 
 cdef extern from "os/pressure.hpp" namespace "dm" nogil:
@@ -27,3 +28,12 @@ cdef extern from "os/pressure.hpp" namespace "dm" nogil:
     void unmap(Range)
     void advise_huge_pages(Range, cbool wanted)
     void trim_malloc()
+
+cdef extern from "os/range_set.hpp" namespace "dm" nogil:
+    cppclass RangeSet:
+        void add(Range) except +
+        void remove(Range) except +
+        vector[Range] within(Range) except +
+        vector[Range] gaps(Range) except +
+        u64 size_within(Range)
+        u64 size()

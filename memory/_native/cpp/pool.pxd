@@ -12,6 +12,12 @@ from memory._native.cpp.os cimport *
 cdef extern from "pool/refusal.hpp":
     pass
 
+cdef extern from "pool/host_reservation.hpp":
+    pass
+
+cdef extern from "pool/unwritten.hpp":
+    pass
+
 cdef extern from "pool/verify.hpp":
     pass
 
@@ -34,6 +40,7 @@ cdef extern from "pool/resize.hpp" namespace "dm" nogil:
     cppclass TagSet:
         u32 id
         vector[Tag*] tags
+        cbool is_parked
 
     cppclass Stack:
         string text
@@ -47,6 +54,7 @@ cdef extern from "pool/resize.hpp" namespace "dm" nogil:
     cppclass Account:
         const Tag* tag
         u64 current, peak
+        u64 limit(const Tag*)
 
     struct Totals:
         u64 allocated, allocated_peak, reserved, reserved_peak, cached, limit
@@ -64,6 +72,8 @@ cdef extern from "pool/resize.hpp" namespace "dm" nogil:
         AtomicCount tracked
         atomic[cbool] caps_torch
         void set_limit(u64)
+        void set_budget(Tag*, cbool has_budget, u64 nbytes) except +
+        u64 budget(Tag*)
         void open_scope(Gauge&, PeakScope*)
         u64 close_scope(Gauge&, PeakScope*)
         u64 room()
@@ -87,6 +97,7 @@ cdef extern from "pool/resize.hpp" namespace "dm" nogil:
     const char* verify(Ledger&)
     Process process
     const TagSet* thread_tags
+    const TagSet NO_TAGS
     const TagSet* current_tags()
 
     long long read "dm::u64"(AtomicCount&)  # signed, since Python boxes those faster
@@ -100,9 +111,8 @@ cdef extern from "pool/resize.hpp" namespace "dm" nogil:
 
     cppclass PageSource:
         const u64 page_size
-        cbool release(Segment&, Block* ticket)
-        cbool commit(Range)
-        cbool decommit(Range)
+        cbool is_fenced
+        atomic[cbool] keeps_pages
 
     enum class HugePages:
         Auto
@@ -111,28 +121,40 @@ cdef extern from "pool/resize.hpp" namespace "dm" nogil:
 
     cppclass HostPages(PageSource):
         HostPages(HugePages) except +
-        u64 map_closed(u64 size)
-        cbool open(Range)
-        void close(Range)
+
+    cppclass HostReservation:
+        HostReservation(HugePages, u64 size, cbool readable_holes) except +
+        Range range()
+        const RangeSet& committed()
+        cbool commit(Range) except +
+        void decommit(Range) except +
+
+    u64 unwritten_host_pages(vector[Range] runs) except +
 
     cppclass MadeUpPages(PageSource):
-        MadeUpPages(u64 capacity) except +
+        MadeUpPages(u64 capacity, u64 page_size) except +
         u64 room()
 
     cppclass CallbackPages(PageSource):
         CallbackPages(
             void* context,
+            u64 page_size,
             Segment (*reserve)(void*, u64, u64) noexcept,
             void (*release)(void*, void*, Block*) noexcept,
+            cbool (*change)(void*, Range, cbool) noexcept,
         ) except +
 
     cppclass Pool:
-        cbool abandoned, borrows
+        cbool abandoned, borrows, closed
 
     enum class Reach:
         Cache
         Source
         Gaps
+
+    enum class Refused:
+        OwnCall
+        NotYet
 
     cppclass Refusal:
         string place, cause, tag, message
@@ -160,10 +182,11 @@ cdef extern from "pool/resize.hpp" namespace "dm" nogil:
     Block* allocate_from_other_pool(Pool&, Pool& other, u64 nbytes)
     Block* adopt(Pool&, u64 address, u64 size, u64 nbytes)
     Block* resize(Block*, u64 nbytes)
-    cbool extend_adopted(Block*, u64 size, u64 nbytes)
+    cbool resize_adopted(Block*, u64 size, u64 nbytes, u64 rounding)
+    Block* adopt_pages(Pool&, u64 address, u64 size, u64 nbytes, u64 rounding)
     cbool is_admitted(Pool&, u64 nbytes, Block* old)
     cbool is_refused_by(Ledger&, Tag*, u64 nbytes, Block* old)
-    Refusal refuse(Pool&, u64 nbytes, u64 device_free, Block* old) except +
+    Refusal refuse(Pool&, u64 nbytes, u64 device_free, Block* old, Refused) except +
     void make_pending(Block*)
     void make_live_again(Block*)
     void free_block(Block*)

@@ -52,6 +52,9 @@ int attribute(int name, const Device& device) {
     case cudaDevAttrMemoryPoolsSupported:
     case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
       return 1;
+    case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED:
+    case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED:
+      return has_rdma;
     default:
       return 0;
   }
@@ -86,7 +89,8 @@ cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); 
 cudaError_t cudaPeekAtLastError() { return last_error; }
 cudaError_t cudaDriverGetVersion(int* version) { return *version = CUDART_VERSION, cudaSuccess; }
 cudaError_t cudaRuntimeGetVersion(int* version) { return cudaDriverGetVersion(version); }
-cudaError_t cudaDeviceCanAccessPeer(int* can, int, int) { RUNTIME(*can = 0); }
+cudaError_t cudaDeviceCanAccessPeer(int* can, int, int) { RUNTIME(*can = are_peers); }
+cudaError_t cudaDeviceEnablePeerAccess(int, unsigned) { RUNTIME(require(are_peers)); }
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr name, int device) {
   RUNTIME(*value = attribute(name, device_at(device)));
 }
@@ -158,6 +162,9 @@ int nvmlDeviceGetNvLinkRemotePciInfo_v2() { return 3; }
 int simulated_started() { return started_in != 0; }
 u64 simulated_calls_after_fork() { return calls_after_fork; }
 void simulated_set_strict(int on) { strict = on; }
+void simulated_set_peers(int on) { are_peers = on; }
+void simulated_set_rdma(int on) { has_rdma = on; }
+int simulated_is_for_rdma(u64 address) { return around(mappings, address)->second.pages->for_rdma; }
 void simulated_set_capacity(int device, u64 bytes) { devices[device].capacity = bytes; }
 u64 simulated_used(int device) { return devices[device].used; }
 

@@ -63,9 +63,12 @@ void copy(void* dst, const void* src, u64 size, Stream& stream) {
 
 // Between two devices, only cudaMemcpyPeerAsync reaches virtual memory that one of them lacks.
 void check_reach(const void* dst, const void* src) {
+  auto is_private = [](const Mapping& each) {
+    return each.origin == Origin::Virtual && !each.peers_have_access;
+  };
   auto *to = around(mappings, number(dst)), *from = around(mappings, number(src));
   if (to && from && to->second.pages->device != from->second.pages->device &&
-      (to->second.origin == Origin::Virtual || from->second.origin == Origin::Virtual))
+      (is_private(to->second) || is_private(from->second)))
     fault("copies virtual memory between devices", cudaErrorInvalidValue);
 }
 
@@ -212,7 +215,9 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t size,
     require_context();
     require(size && size % GRANULE == 0 && kind->type == CU_MEM_ALLOCATION_TYPE_PINNED &&
             kind->location.type == CU_MEM_LOCATION_TYPE_DEVICE);
+    require(has_rdma || !kind->allocFlags.gpuDirectRDMACapable);
     auto pages = new_pages(kind->location.id, size);
+    pages->for_rdma = kind->allocFlags.gpuDirectRDMACapable;
     handles[*handle = pages->offset + 1] = pages;
   });
 }
@@ -230,10 +235,18 @@ CUresult cuMemMap(CUdeviceptr address, size_t size, size_t offset,
     mappings[address] = {size, handles[handle], Origin::Virtual, false};
   });
 }
-CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc* access, size_t) {
-  DRIVER(for (u64 at : whole_mappings(address, size)) mappings[at].accessible |=
-         access->location.id == mappings[at].pages->device &&
-         access->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
+CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc* access,
+                        size_t count) {
+  DRIVER({
+    for (u64 at : whole_mappings(address, size))
+      for (const CUmemAccessDesc* each = access; each < access + count; ++each) {
+        Mapping& mapping = mappings[at];
+        bool is_own = each->location.id == mapping.pages->device;
+        require(is_own || are_peers, cudaErrorInvalidDevice);
+        (is_own ? mapping.accessible : mapping.peers_have_access) |=
+            each->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+      }
+  });
 }
 CUresult cuMemUnmap(CUdeviceptr address, size_t size) {
   DRIVER({

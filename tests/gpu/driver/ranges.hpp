@@ -14,6 +14,7 @@
 namespace sim {
 
 constexpr u64 SPACE = u64{1} << 43;  // of device addresses, and of the file. Neither is reused.
+inline bool are_peers = true, has_rdma = true;
 inline int file = -1;
 inline char* file_bytes = nullptr;
 inline u64 first_address = 0, addresses_used = 0, file_used = 0;
@@ -28,7 +29,7 @@ struct Pages {
   int device;
   u64 size, offset;
   char* bytes;
-  bool imported = false;
+  bool imported = false, for_rdma = false;
 
   ~Pages() {
     if (imported) {
@@ -61,6 +62,7 @@ struct Mapping {
   std::shared_ptr<Pages> pages;
   Origin origin;
   bool accessible = true;
+  bool peers_have_access = false;
 };
 
 struct Pin {

@@ -161,6 +161,10 @@ cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
   if (!strict) return std::swap(*mode, capture_mode), cudaSuccess;
   RUNTIME(need_context(), std::swap(*mode, capture_mode));
 }
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  DRIVER(require(thread_has_context, cudaErrorDeviceUninitialized),
+         std::swap(*reinterpret_cast<cudaStreamCaptureMode*>(mode), capture_mode));
+}
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {
   RUNTIME(begin_capture(stream_of(stream), mode));
 }

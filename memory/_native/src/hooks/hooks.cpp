@@ -76,7 +76,7 @@ static u64 try_hook_allocate(Pool& pool, u64 nbytes, HookOptions options, Reach 
 // Null, with the reason left for the caller's error.
 static void* refuse_hooked(Pool& pool, u64 nbytes, const Block* old = nullptr) noexcept {
   try {
-    const std::string& message = refuse(pool, nbytes, UNLIMITED, old, true).message;
+    const std::string& message = refuse(pool, nbytes, UNLIMITED, old, Refused::HookedCall).message;
     std::snprintf(hook_failure, sizeof hook_failure, "%s", message.c_str());
   } catch (const std::bad_alloc&) {
     std::snprintf(hook_failure, sizeof hook_failure, "cpu out of memory.");

@@ -39,6 +39,19 @@ Block* adopt(Pool& pool, u64 address, u64 size, u64 nbytes) {
   return room ? take_from_segment(pool, Request(pool, nbytes), {address, size}) : nullptr;
 }
 
+Block* adopt_pages(Pool& pool, u64 address, u64 size, u64 nbytes, u64 rounding) {
+  Admission room(pool, size);
+  Request r(pool, nbytes);
+  LockWithNodes lock(pool);
+  Charge whole{nbytes + rounding, r.charge.tags, nullptr};
+  if (!room || !lock || !r.possible || !pool.ledger->admits(whole)) return nullptr;
+  Block* b = add_segment(lock, pool, {address, size}, r.size_class);
+  count_pages(lock, b, true);
+  pool.ledger->note_need();
+  set_rounding(lock, make_live(lock, b, r.charge), rounding);
+  return b;
+}
+
 Block* adopt_unlimited(Pool& pool, u64 address, u64 nbytes) {
   Request r(pool, nbytes);
   r.unlimited = true;
@@ -48,14 +61,14 @@ Block* adopt_unlimited(Pool& pool, u64 address, u64 nbytes) {
 bool is_admitted(Pool& pool, u64 nbytes, const Block* old) {
   Request r(pool, nbytes);
   Lock lock(pool);
-  return admits(pool, r, is(old, State::Live) ? old->use.charge : Charge{});
+  return admits(pool, r, counted_charge(old));
 }
 
 bool is_refused_by(Ledger& ledger, const Tag* tag, u64 nbytes, const Block* old) {
   if (tag && !ledger.accounts.open(*current_tags())) return true;
   Lock lock(ledger);
-  Charge replaced = is(old, State::Live) ? old->use.charge : Charge{};
-  if (tag) return ledger.over_budget(tag, nbytes, replaced);
+  Charge replaced = counted_charge(old);
+  if (tag) return ledger.over_budget(tag, {nbytes, current_tags(), nullptr}, replaced);
   return ledger.over_limit({nbytes, nullptr, nullptr}, replaced);
 }
 
@@ -71,6 +84,7 @@ void tidy_after_free(Pool& pool) {
 DM_SLOW_PATH static void free_uncached(Block* b) {
   {
     Lock lock(b);
+    set_rounding(lock, b, 0);
     end_use(lock, b);
     begin_release(lock, b);
   }
@@ -126,6 +140,7 @@ void make_pending(Block* b) {
   if (b->state != State::Live) return;
   before_change(lock, b);
   set_state(lock, b, State::Pending);
+  set_rounding(lock, b, 0);
   b->pool->ledger->remove_charge(b->use.charge);
   emit(lock, Action::FreeRequested, *b->pool, user_address(b), b->use.charge);
 }

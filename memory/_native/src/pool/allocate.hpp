@@ -15,7 +15,10 @@ Block* allocate_from_other_pool(Pool& pool, Pool& other, u64 nbytes);
 // Counts memory that others manage, in a pool with no source. Null if a limit refuses.
 Block* adopt(Pool& pool, u64 address, u64 size, u64 nbytes);
 
-// Likewise, whatever the limits say.
+// Likewise, for whole pages that take `rounding` bytes beyond those in use.
+Block* adopt_pages(Pool& pool, u64 address, u64 size, u64 nbytes, u64 rounding);
+
+// Like `adopt`, whatever the limits say.
 Block* adopt_unlimited(Pool& pool, u64 address, u64 nbytes);
 
 // Whether the limits allow `nbytes`, in place of `old` if there is one.
@@ -35,7 +38,8 @@ class AfterFree {
     u64 grace = pool.closed ? 0 : 2 * GRANULE;
     if (ledger.purgeable <= grace) return;
     u64 over = std::min(minus(ledger.reserved.current, pool.cache_cap()), ledger.purgeable);
-    if (over > grace && (pool.page_size || pool.closed)) purge_ = pool.closed ? UNLIMITED : over;
+    if (over > grace && (pool.has_host_pages() || pool.closed))
+      purge_ = pool.closed ? UNLIMITED : over;
     wake_ = ledger.purgeable >= WORTH_WATCHING && pool.wakes_purger.load(std::memory_order_relaxed);
   }
 

@@ -31,6 +31,9 @@ enum class State : u8 {
 enum SizeClass : u8 { LARGE, SMALL, SLABS };
 constexpr u64 LARGEST_SMALL = 1 * MiB;
 
+// How a block that was asked for as zeros got them: see zeros.hpp.
+enum class Zeroed : u64 { No, ByWriting, ByFreshPages };
+
 // A segment is a chain of adjacent blocks.
 struct Block {
   u64 address;
@@ -45,11 +48,14 @@ struct Block {
     } links;
     struct {
       Charge charge;
-      u64 cleared;  // see zeros.hpp
+      union {
+        Zeroed zeroed;  // in a pool with a cache
+        u64 rounding;   // in any other: see Ledger
+      };
     } use;
   };
   union {
-    u32 freed_at;  // a wholly free segment: its pool's `fences` when it became so
+    u32 freed_at;  // a purgeable block: its pool's `fences` when it became so
     u32 born_at;   // a block in use: the process's `forks` when it became so
   };
   u16 position;  // in its chunk of nodes

@@ -29,7 +29,7 @@ inline void insert_cached(Lock& lock, Block* b) {
   set_state(lock, b, State::Cached);
   cached_bins(b).insert(b);
   if (u64 size = purgeable_part(b).size()) {
-    if (!pool.page_size) b->freed_at = pool.fences;
+    b->freed_at = pool.fences;
     pool.by_age.push_back(b);
     pool.ledger->purgeable += size;
   }
@@ -166,7 +166,7 @@ inline Block* return_to_cache(Lock& lock, Block* b) {
 // Makes all of `b`, which is in no bin, serve an admitted charge.
 inline Block* make_live(Lock& lock, Block* b, const Charge& charge) {
   set_state(lock, b, State::Live);
-  b->use = {charge, 0};
+  b->use = {charge, {}};
   b->born_at = process.forks;
   if (b->pool->poisons) {
     unpoison(b->range());

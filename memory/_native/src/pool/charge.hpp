@@ -58,6 +58,7 @@ struct Tag {
 // The distinct tags of some nested `with` blocks, outermost first.
 struct TagSet : Noted {
   std::vector<Tag*> tags;
+  bool is_parked = false;                  // its blocks hold the contents of sleeping Buffers
   mutable std::atomic<u64> references{0};  // of blocks, events and copies of those
 };
 

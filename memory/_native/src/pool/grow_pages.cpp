@@ -31,12 +31,21 @@ static void move_idle_pages(Pool& pool, Range target, u64 incoming) {
   }
 }
 
+// Blocks of mixed sizes that come and go leave holes of about an eighth of their bytes, however
+// they are placed. Purging one hole to commit another then faults the same memory in again and
+// again. So each page that is traded in that way earns the pool one more of cache.
+static void note_churn(Lock& lock, u64 traded) {
+  Ledger& ledger = lock.ledger;
+  ledger.churn_slack = std::min(ledger.churn_slack + traded, ledger.recent_need() / 8);
+}
+
 bool commit_pages(Pool& pool, Range range, bool keep_zero) {
   if (!keep_zero) move_idle_pages(pool, range.inner(GRANULE), range.size());
   u64 excess;
   {
     Lock lock(pool);
     excess = surplus(pool, range.size(), 8 * MiB, 64);
+    if (excess && pool.has_host_pages()) note_churn(lock, std::min(excess, range.size()));
   }
   purge(pool, excess);
   return pool.source->commit(range);
@@ -98,8 +107,8 @@ static Block* find_purged(const Heap& heap, u64 size, u64 page) {
 }
 
 Segment reserve_granules(Pool& pool, u64 size, u64 wanted) {
-  u64 least = round_up(size, GRANULE);
-  return pool.source->reserve(least, std::max(least, round_up(wanted, GRANULE)));
+  u64 unit = std::max(GRANULE, pool.page_size), least = round_up(size, unit);
+  return pool.source->reserve(least, std::max(least, round_up(wanted, unit)));
 }
 
 // Claims room for a request, from a purged block and its cached neighbours.
@@ -108,7 +117,8 @@ static Claim claim_for(Lock& lock, Block* purged, const Request& r) {
   u64 end = first->address + r.size, lead = lead_before(first, r);
   if (end + lead <= purged->end()) end += lead;
   // What is committed ahead is no longer known to be zero.
-  return claim_up_to(lock, purged, std::max(end, purged->address + 1), !r.wants_fresh);
+  return claim_up_to(lock, purged, std::max(end, purged->address + 1),
+                     !r.wants_fresh && !r.is_tight);
 }
 
 // Blocks merge only within a segment, so one is extended where that can be done. Otherwise a new
@@ -119,7 +129,9 @@ static Segment reserve_more(Pool& pool, u64 size, u64 end, u64 mapped, bool& ext
   Segment segment = end ? pool.source->extend(end, step) : Segment{};
   if (!segment.size) segment = pool.source->extend(0, step);
   if ((extensible = segment.size)) return segment;
-  return reserve_granules(pool, size, std::max(std::min(mapped, GiB), 4 * std::min(size, GiB)));
+  u64 wanted = std::max(std::min(mapped, GiB), 4 * std::min(size, GiB));
+  // A device's addresses count against nothing, and its pages are slow to commit again elsewhere.
+  return reserve_granules(pool, size, pool.has_host_pages() ? wanted : 16 * wanted);
 }
 
 // Under the lock: the purged block that a request should grow into, or null if its segment had
@@ -168,7 +180,10 @@ Block* grow_by_pages(Pool& pool, Request& r) {
   Claim claim = find_room(pool, r);
   if (!claim.gap) return nullptr;
   Admission room(pool, claim.gap->size);
-  if (!commit_claim(claim, room, r.wants_fresh)) return nullptr;
+  if (!commit_claim(claim, room, r.wants_fresh)) {
+    bool may_fit_tightly = !pool.has_host_pages() && pool.page_size < pool.source->commit_step;
+    return may_fit_tightly && !std::exchange(r.is_tight, true) ? grow_by_pages(pool, r) : nullptr;
+  }
   if (r.wants_fresh) r.fresh = claim.gap->range();
   LockWithNodes lock(pool);
   Block* b = return_to_cache(lock, join_claim(lock, claim));

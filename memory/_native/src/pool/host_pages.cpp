@@ -7,7 +7,7 @@ namespace dm {
 //  Of all such sources.
 static std::atomic<bool> movable{true};
 static AddressMap<u8, 21, 33> granule_flags;
-static AddressMap<bool, 21, 33> is_mapped;
+static AddressMap<u8, 21, 33> granule_uses;
 static std::atomic<u64> advised_granules{0}, moved_granules{0}, holed_granules{0};
 
 HostPages::HostPages(HugePages huge_pages)
@@ -21,32 +21,32 @@ HostPages::HostPages(HugePages huge_pages)
 }
 
 u64 HostPages::map_closed(u64 size) const {
-  return adopt(map_aligned(size, MAP_NORESERVE, PROT_NONE), size);
+  return adopt(map_aligned(size, MAP_NORESERVE, PROT_NONE), size, FOR_RESERVATION);
 }
 
-bool HostPages::open(Range range) const {
-  return !range.size() || !mprotect(pointer(range.from), range.size(), READ_WRITE);
-}
-
-void HostPages::close(Range range) {
-  if (!range.size()) return;
-  if (map_anonymous(range.size(), MAP_FIXED | MAP_NORESERVE, range.from, PROT_NONE)) {
-    clear_flags(range);
-    return apply_option(range);
-  }
-  discard_pages(range);
-  if (mprotect(pointer(range.from), range.size(), PROT_NONE))
-    report_failure("mprotect", "an array on a sleeping Buffer does not fault");
+bool HostPages::close_afresh(Range range) const {
+  if (!map_anonymous(range.size(), MAP_FIXED | MAP_NORESERVE, range.from, PROT_NONE)) return false;
+  apply_option(range);
+  return true;
 }
 
 bool HostPages::holds(u64 address) {
-  auto* entry = is_mapped.find(address);
+  auto* entry = granule_uses.find(address);
   return entry && *entry;
 }
 
 void HostPages::for_each_range(const std::function<void(Range)>& visit) {
+  for_each_range(FOR_POOL | FOR_RESERVATION, visit);
+}
+
+void HostPages::for_each_pool_range(const std::function<void(Range)>& visit) {
+  for_each_range(FOR_POOL, visit);
+}
+
+void HostPages::for_each_range(u8 uses, const std::function<void(Range)>& visit) {
   Range run;
-  is_mapped.for_each([&](u64 granule) {
+  granule_uses.for_each([&](u64 granule) {
+    if (!(*granule_uses.find(granule) & uses)) return;
     if (granule != run.to) {
       if (run.size()) visit(run);
       run.from = granule;
@@ -71,14 +71,15 @@ Segment HostPages::extend(u64 end, u64 size) {
   if (!address) return {};
   Range range{address, address + size};
   if (!end) unmap({range.to, range.to + GAP});
-  if (end ? address == end : open(range)) return {adopt(address, size), size};
+  if (end ? address == end : !mprotect(pointer(address), size, READ_WRITE))
+    return {adopt(address, size), size};
   unmap(range);
   return {};
 }
 
 bool HostPages::release(const Segment& segment, Block*) {
   clear_flags(segment.range());
-  mark(segment.range(), false);
+  mark(segment.range(), 0);
   unmap(segment.range());
   return true;
 }
@@ -157,10 +158,10 @@ void HostPages::allow_huge_pages(Range granules) {
   }
 }
 
-u64 HostPages::adopt(u64 address, u64 size) const {
+u64 HostPages::adopt(u64 address, u64 size, Use use) const {
   if (!address) return 0;
   apply_option({address, address + size});
-  mark({address, address + size}, true);
+  mark({address, address + size}, use);
   return address;
 }
 
@@ -168,9 +169,9 @@ void HostPages::apply_option(Range range) const {
   if (huge_pages_ != HugePages::Auto) advise_huge_pages(range, huge_pages_ == HugePages::Always);
 }
 
-void HostPages::mark(Range granules, bool mapped) {
+void HostPages::mark(Range granules, u8 use) {
   for (u64 at = granules.from; at < granules.to; at += GRANULE)
-    if (auto* entry = is_mapped.find_or_add(at)) entry->store(mapped, std::memory_order_relaxed);
+    if (auto* entry = granule_uses.find_or_add(at)) entry->store(use, std::memory_order_relaxed);
   if (Gate* gate = process.gate) gate->note_mappings();
 }
 

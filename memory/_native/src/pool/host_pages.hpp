@@ -17,18 +17,19 @@ class HostPages final : public PageSource {
  public:
   explicit HostPages(HugePages huge_pages);
 
-  // These three are for a range outside any pool, and work by whole granules. It can be used only
-  // where it has been opened, and closing drops the pages.
-
-  // Gives 0 on failure.
+  // These two are for a HostReservation, and give addresses that cannot be touched. The first gives
+  // 0 on failure.
   u64 map_closed(u64 size) const;
-  bool open(Range range) const;
-  void close(Range range);
+  bool close_afresh(Range range) const;
+
+  // Whether the system gives its ranges huge pages unasked.
+  bool all_huge() const { return all_huge_; }
 
   // Whether an address lies in a range that any such source has mapped.
   static bool holds(u64 address);
   // All those ranges, from the lowest.
   static void for_each_range(const std::function<void(Range)>& visit);
+  static void for_each_pool_range(const std::function<void(Range)>& visit);
 
   Segment reserve(u64 least, u64 wanted) override;
 
@@ -55,6 +56,7 @@ class HostPages final : public PageSource {
   void prepare(Range range, bool huge_pages) override;
 
  private:
+  enum Use : u8 { FOR_POOL = 1, FOR_RESERVATION = 2 };
   enum Flag : u8 { ADVISED = 1, MOVED = 2, SPLIT = 4, HOLED = 8 };
   // Each such granule may be a mapping of its own, and Linux allows 65,530 by default.
   static constexpr u64 MOST_MOVED = 16384, MOST_HOLED = 8192;
@@ -66,9 +68,10 @@ class HostPages final : public PageSource {
   static void allow_huge_pages(Range granules);
 
   // For a new mapping, or 0.
-  u64 adopt(u64 address, u64 size) const;
+  u64 adopt(u64 address, u64 size, Use use = FOR_POOL) const;
   void apply_option(Range range) const;
-  static void mark(Range granules, bool mapped);
+  static void mark(Range granules, u8 use);
+  static void for_each_range(u8 uses, const std::function<void(Range)>& visit);
   static u8 flags_of(u64 granule);
   static void clear_flags(Range granules);
   static void set_advice(Range granules, bool wanted);

@@ -8,26 +8,41 @@ Accounts::~Accounts() {
   for (auto& chunk : chunks_) delete[] chunk.load();
 }
 
+bool Accounts::open(const Tag* tag) {
+  unsigned k = chunk_of(tag->id);
+  if (chunks_[k]) return true;
+  Account *chunk = new (std::nothrow) Account[u64{1} << k], *none = nullptr;
+  if (chunk && !chunks_[k].compare_exchange_strong(none, chunk)) delete[] chunk;
+  return chunks_[k];
+}
+
 bool Accounts::open(const TagSet& set) {
-  for (const Tag* tag : set.tags) {
-    unsigned k = chunk_of(tag->id);
-    if (chunks_[k]) continue;
-    Account *chunk = new (std::nothrow) Account[u64{1} << k], *none = nullptr;
-    if (!chunk) return false;
-    if (!chunks_[k].compare_exchange_strong(none, chunk)) delete[] chunk;
-  }
-  return true;
+  return std::all_of(set.tags.begin(), set.tags.end(), [this](Tag* tag) { return open(tag); });
 }
 
 void Ledger::lower_recent_need() {
   u64 kept = reserved.current - releasing;
   needed_high = std::min(needed_high, kept);
+  churn_slack = std::min(churn_slack, purgeable);
   for (u64& high : needed_history) high = std::min(high, kept);
 }
 
 void Ledger::set_limit(u64 nbytes) {
   Lock lock(*this);
   limit = nbytes;
+}
+
+void Ledger::set_budget(const Tag* tag, bool has_budget, u64 nbytes) {
+  if (!accounts.open(tag)) throw std::bad_alloc();
+  Lock lock(*this);
+  accounts[tag].has_budget = has_budget;
+  accounts[tag].budget = nbytes;
+}
+
+u64 Ledger::budget(const Tag* tag) {
+  if (!accounts.open(tag)) return tag->limit;
+  Lock lock(*this);
+  return accounts[tag].limit(tag);
 }
 
 void Ledger::open_scope(Gauge& gauge, PeakScope* scope) {
@@ -48,9 +63,11 @@ u64 Ledger::room() {
   const TagSet* open = current_tags();
   if (open && !accounts.open(*open)) return 0;
   Lock lock(*this);
-  u64 room = minus(limit, allocated.current);
-  for (std::size_t i = 0; open && i < open->tags.size(); ++i)
-    room = std::min(room, minus(open->tags[i]->limit, accounts[open->tags[i]].current));
+  u64 room = minus(limit, allocated.current + rounding);
+  for (std::size_t i = 0; open && i < open->tags.size(); ++i) {
+    const Account& account = accounts[open->tags[i]];
+    room = std::min(room, minus(account.limit(open->tags[i]), account.counted()));
+  }
   return room;
 }
 

@@ -44,6 +44,15 @@ struct Gauge {
 struct Account {
   const Tag* tag = nullptr;
   u64 current = 0, peak = 0;
+  u64 rounding = 0;
+  u64 parked = 0;  // a part of `current`
+  // A budget that names this place. Only that counts parked bytes, and the tag's own limit does
+  // not.
+  bool has_budget = false;
+  u64 budget = 0;
+
+  u64 limit(const Tag* own) const { return has_budget ? budget : own->limit.load(); }
+  u64 counted() const { return current + rounding - (has_budget ? 0 : parked); }
 };
 
 // By tag id. It grows by chunks of doubling size, so that nothing is copied under the lock.
@@ -53,6 +62,7 @@ class Accounts {
 
   // Without the lock, before any other use of these tags. False if there is no memory.
   bool open(const TagSet& set);
+  bool open(const Tag* tag);
 
   // Under the lock, so that its id can be another tag's.
   void close(const Tag* tag) {
@@ -96,6 +106,8 @@ struct Ledger : Noted {
   Garbage* garbage = nullptr;
   Gauge allocated;
   u64 limit = UNLIMITED;
+  // What the whole pages of Buffers take beyond their bytes. Limits and budgets count it too.
+  u64 rounding = 0;
   u64 allocations = 0, frees = 0;
   u64 used = 0;           // the padded sizes of all blocks that are live or pending
   u64 thread_cached = 0;  // see thread_cache.hpp
@@ -106,6 +118,8 @@ struct Ledger : Noted {
   u64 releasing = 0;    // the part that is on its way back, behind a stream
   // The high-water mark of `needed`: since the purger's last look, and in its last few ticks.
   u64 needed_high = 0, needed_history[5] = {};
+  // Cache that is kept beyond that, since purged holes keep being committed again: see grow_pages.
+  u64 churn_slack = 0;
   u64 failures = 0, segments = 0;
   AtomicCount tracked;  // how many of `allocations` were torch's own tensors: see tracker.hpp
   std::atomic<bool> caps_torch{false};  // torch holds the segments that it reserves to the limit
@@ -129,18 +143,22 @@ struct Ledger : Noted {
 
   // `old` is a charge that this one would replace.
   bool over_limit(const Charge& charge, const Charge& old = {}) const {
-    return charge.nbytes > minus(limit, allocated.current - old.nbytes);
+    return charge.nbytes > minus(limit, allocated.current + rounding - old.nbytes);
   }
 
-  bool over_budget(const Tag* tag, u64 nbytes, const Charge& old) const {
+  // `tag` is one of the charge's.
+  bool over_budget(const Tag* tag, const Charge& charge, const Charge& old) const {
+    const Account& account = accounts[tag];
+    if (charge.tags->is_parked && !account.has_budget) return false;
     bool replaced = old.tags && std::count(old.tags->tags.begin(), old.tags->tags.end(), tag);
-    return nbytes > minus(tag->limit, accounts[tag].current - (replaced ? old.nbytes : 0));
+    u64 others = minus(account.counted(), replaced ? old.nbytes : 0);
+    return charge.nbytes > minus(account.limit(tag), others);
   }
 
   const Tag* over_budget(const Charge& charge, const Charge& old = {}) const {
     if (!DM_OBSERVED(charge.tags)) return nullptr;
     for (const Tag* tag : charge.tags->tags)
-      if (over_budget(tag, charge.nbytes, old)) return tag;
+      if (over_budget(tag, charge, old)) return tag;
     return nullptr;
   }
 
@@ -157,6 +175,7 @@ struct Ledger : Noted {
       Account& account = accounts[tag];
       account.tag = tag;
       account.current += charge.nbytes;
+      if (charge.tags->is_parked) account.parked += charge.nbytes;
       account.peak = std::max(account.peak, account.current);
     }
   }
@@ -166,12 +185,25 @@ struct Ledger : Noted {
     ++frees;
     if (DM_OBSERVED(in_job)) count_allocated_in_jobs(-charge.nbytes);
     if (!DM_OBSERVED(charge.tags)) return;
-    for (const Tag* tag : charge.tags->tags) accounts[tag].current -= charge.nbytes;
+    for (const Tag* tag : charge.tags->tags) {
+      accounts[tag].current -= charge.nbytes;
+      if (charge.tags->is_parked) accounts[tag].parked -= charge.nbytes;
+    }
+  }
+
+  // `change` may wrap round, to subtract.
+  void add_rounding(const Charge& charge, u64 change) {
+    rounding += change;
+    for (std::size_t i = 0; charge.tags && i < charge.tags->tags.size(); ++i)
+      accounts[charge.tags->tags[i]].rounding += change;
   }
 
   // The methods from here on take the lock themselves.
 
   void set_limit(u64 nbytes);
+  // A tag's on this place alone. With `has_budget` false, the tag's own limit holds again.
+  void set_budget(const Tag* tag, bool has_budget, u64 nbytes);
+  u64 budget(const Tag* tag);
   void open_scope(Gauge& gauge, PeakScope* scope);
   u64 close_scope(Gauge& gauge, PeakScope* scope);
 

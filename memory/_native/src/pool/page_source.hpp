@@ -3,6 +3,7 @@
 // A source is called without the lock, from any thread that uses its pool.
 #pragma once
 
+#include "os/range_set.hpp"
 #include "pool/block.hpp"
 
 namespace dm {
@@ -29,6 +30,8 @@ class PageSource {
   u64 commit_step = GRANULE;             // how far the pool commits ahead of a request
   bool releases_parts = true;            // of a segment, if it has pages
   std::atomic<bool> keeps_pages{false};  // `decommit` has failed, and is not asked again
+  // A free block may still have work queued on it, so its pages go back only behind a fence.
+  bool is_fenced = false;
   const bool cpu_cached;  // read through the CPU's caches, so equal blocks are worth staggering
 
   // A segment of `wanted` bytes if that is convenient, and at least of `least`.
@@ -59,38 +62,64 @@ class PageSource {
   virtual void prepare(Range, bool /*huge_pages*/) {}
 };
 
-// A device that has a capacity and no memory, for replay.
+// A device that has a capacity and no memory, for replay. One thread at a time may use it.
 class MadeUpPages final : public PageSource {
  public:
-  explicit MadeUpPages(u64 capacity) : PageSource(0), room_(capacity) {}
+  explicit MadeUpPages(u64 capacity, u64 page_size = 0) : PageSource(page_size), room_(capacity) {
+    releases_parts = false;
+  }
 
-  u64 room() const { return room_; }
+  u64 room() const { return room_ - committed_.size(); }
 
   Segment reserve(u64 least, u64 wanted) override {
-    for (u64 size : {wanted, least})
-      for (u64 room = room_; size <= room;)
-        if (room_.compare_exchange_weak(room, room - size))
-          return {(u64{1} << 62) + (made_++ % (1 << 21) << 40), size};
+    for (u64 size : {wanted, least}) {
+      if (size > (page_size ? SPACING : room_)) continue;
+      if (!page_size) room_ -= size;
+      return {(u64{1} << 62) + made_++ % (1 << 21) * SPACING, size};
+    }
     return {};
   }
 
   bool release(const Segment& segment, Block*) override {
-    room_ += segment.size;
+    if (!page_size) room_ += segment.size;
+    return true;
+  }
+
+  bool commit(Range pages) override {
+    if (pages.size() > room()) return false;
+    committed_.add(pages);
+    return true;
+  }
+
+  bool decommit(Range pages) override {
+    committed_.remove(pages);
     return true;
   }
 
  private:
-  std::atomic<u64> room_, made_{0};  // its segments lie 1 TiB apart, above any real address
+  static constexpr u64 SPACING = u64{1} << 40;  // of its segments, which lie above any real address
+
+  u64 room_, made_ = 0;
+  RangeSet committed_;
 };
 
-// Whole segments from code outside the core, which is how any Backend feeds a pool.
+// Segments from code outside the core, which is how any Backend feeds a pool.
 class CallbackPages final : public PageSource {
  public:
   using Reserve = Segment (*)(void* context, u64 least, u64 wanted);
   using Release = void (*)(void* context, void* owner, Block* ticket);
+  using Change = bool (*)(void* context, Range pages, bool commits);
 
-  CallbackPages(void* context, Reserve reserve, Release release)
-      : PageSource(0), context_(context), reserve_(reserve), release_(release) {}
+  CallbackPages(void* context, u64 page_size, Reserve reserve, Release release, Change change)
+      : PageSource(page_size),
+        context_(context),
+        reserve_(reserve),
+        release_(release),
+        change_(change) {
+    releases_parts = false;
+    is_fenced = page_size;
+    commit_step = std::max(commit_step, page_size);
+  }
 
   Segment reserve(u64 least, u64 wanted) override { return reserve_(context_, least, wanted); }
 
@@ -99,10 +128,14 @@ class CallbackPages final : public PageSource {
     return false;
   }
 
+  bool commit(Range pages) override { return change_(context_, pages, true); }
+  bool decommit(Range pages) override { return change_(context_, pages, false); }
+
  private:
   void* context_;
   Reserve reserve_;
   Release release_;
+  Change change_;
 };
 
 }  // namespace dm

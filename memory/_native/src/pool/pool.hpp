@@ -64,13 +64,15 @@ struct Pool {
 
   alignas(64) List<Block, age_links> by_age;  // its purgeable blocks, the longest free first
   u64 mapped = 0;                             // the address space that it holds
-  // How many fences have been put on its stream, and how many of them the stream has passed. Other
-  // streams may have a segment that was free before a passed fence.
+  // How many fences have been put on its stream, and how many of them the stream has passed. What
+  // was free before a passed fence may go to other streams, or lose its pages.
   u32 fences = 0, fences_passed = 0;
   u64 grown_for[8] = {}, growths = 0;  // the sizes of the last requests that took a new segment
 
   bool has_grown_for(u64 size) const { return std::count(grown_for, grown_for + 8, size); }
   bool counts_in_job() const { return ledger->memory != Memory::Device && !borrows; }
+  // Whether the CPU may write its blocks, and purge them at any time.
+  bool has_host_pages() const { return page_size && source->cpu_cached; }
   u64 cache_cap() const { return closed ? 0 : ledger->limit; }
 
   // Where whole segments are cached, small blocks round as in torch's CUDA allocator. They have
@@ -122,6 +124,7 @@ struct Request {
   bool unlimited = false;    // the memory exists already, and is only being counted
   bool huge_pages = false;   // the caller would have asked the system for them
   bool wants_fresh = false;  // the caller will clear or discard the block, but for `fresh`
+  bool is_tight = false;     // no pages are committed ahead of it
   Range fresh;               // a result, if `wants_fresh`: pages that were committed for it
 
  private:
@@ -154,6 +157,19 @@ class Admission {
   Gate* gate_ = nullptr;
   bool granted_;
 };
+
+// What limits and budgets count for a block, which may be null.
+inline Charge counted_charge(const Block* b) {
+  if (!is(b, State::Live)) return {};
+  Charge charge = b->use.charge;
+  if (!b->pool->heaps) charge.nbytes += b->use.rounding;
+  return charge;
+}
+
+inline void set_rounding(Lock& lock, Block* b, u64 nbytes) {
+  if (!b->pool->heaps)
+    lock.ledger.add_rounding(b->use.charge, nbytes - std::exchange(b->use.rounding, nbytes));
+}
 
 inline bool admits(const Pool& pool, const Request& r, const Charge& old = {}) {
   return r.possible && (pool.ledger->admits(r.charge, old) || r.unlimited);

@@ -7,6 +7,7 @@ namespace dm {
 
 Process process;
 __thread const TagSet* thread_tags = nullptr;
+const TagSet NO_TAGS;
 
 static void after_fork(bool in_child) {
   if (in_child) process.tag_readers = 0;

@@ -84,6 +84,11 @@ inline void count_allocated_in_jobs(u64 change) {
 // What this thread's requests are charged to, in place of the tags that its context has open.
 extern __thread const TagSet* thread_tags;
 
-inline const TagSet* current_tags() { return thread_tags ? thread_tags : process.open_tags(); }
+extern const TagSet NO_TAGS;  // to put there
+
+inline const TagSet* current_tags() {
+  if (!thread_tags) return process.open_tags();
+  return thread_tags == &NO_TAGS ? nullptr : thread_tags;
+}
 
 }  // namespace dm

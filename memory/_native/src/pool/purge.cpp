@@ -83,7 +83,7 @@ u64 purge(Pool& pool, u64 want, bool safe_only) {
     {
       LockWithNodes lock(pool);
       b = pool.by_age.first;
-      if (!lock || !b || (safe_only && !is_safe_to_share(b))) break;
+      if (!lock || !b || ((safe_only || pool.source->is_fenced) && !is_safe_to_share(b))) break;
       if (pool.source->keeps_pages && !pool.closed) break;
       if (!done) want = std::min(want, pool.ledger->purgeable);  // other threads may go on freeing
       if (pool.page_size) {
@@ -127,7 +127,8 @@ void release_address_space(Pool& pool, bool all) {
 u64 surplus(const Pool& pool, u64 incoming, u64 least, u64 share) {
   const Ledger& ledger = *pool.ledger;
   u64 need = std::max(ledger.recent_need(), ledger.needed() + incoming);
-  u64 allowed = std::min(need + least + need / share, pool.cache_cap());
+  u64 allowed =
+      std::min(need + least + std::max(need / share, ledger.churn_slack), pool.cache_cap());
   return minus(ledger.reserved.current - ledger.releasing + incoming, allowed);
 }
 

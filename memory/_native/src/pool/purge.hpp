@@ -25,7 +25,7 @@ void release_segment(Block* b);
 inline bool is_safe_to_share(const Block* b) { return b->freed_at < b->pool->fences_passed; }
 
 // Gives back about `want` bytes, the longest free first, and says how many. With `safe_only` it
-// leaves the segments that the pool's stream may still be using.
+// leaves what the pool's stream may still be using, as it always does for a fenced source.
 u64 purge(Pool& pool, u64 want, bool safe_only = false);
 
 // Gives back the address space of large purged ranges, which splits their segments. Unless `all`,
@@ -34,7 +34,7 @@ void release_address_space(Pool& pool, bool all);
 
 // Under the lock: how much cache has to go before `incoming` more bytes are committed, if
 // `reserved` is to stay within the limit, and within a slack of the recent need. The slack is
-// `least`, and one part in `share` of the need.
+// `least`, and one part in `share` of the need, or more under churn.
 u64 surplus(const Pool& pool, u64 incoming, u64 least, u64 share);
 
 }  // namespace dm

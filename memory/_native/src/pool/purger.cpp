@@ -24,6 +24,7 @@ std::optional<double> CacheWatch::look() {
     reserved = ledger_.reserved.current;
     high = std::exchange(ledger_.needed_high, ledger_.needed());
     ledger_.needed_history[0] = std::max(ledger_.needed_history[0], high);
+    high += ledger_.churn_slack;
   }
   // What the process would have come to without the cache, at its fullest since the last look.
   resident_peak_ = std::max(resident_peak_, minus(resident, minus(reserved, high)));
@@ -62,7 +63,11 @@ void CacheWatch::tick(double now) {
     u64* history = ledger_.needed_history;
     std::copy_backward(history, history + 4, history + 5);
     history[0] = 0;
-    idle = minus(ledger_.reserved.current, round_up(ledger_.recent_need(), GRANULE));
+    // The slack has to be earned anew, and goes at once when the churn has stopped.
+    bool is_active = std::exchange(last_allocations_, ledger_.allocations) != ledger_.allocations;
+    ledger_.churn_slack = is_active ? ledger_.churn_slack - ledger_.churn_slack / 32 : 0;
+    u64 kept = ledger_.recent_need() + ledger_.churn_slack;
+    idle = minus(ledger_.reserved.current, round_up(kept, GRANULE));
     if (idle >= ledger_.purgeable && ledger_.recent_need() == ledger_.needed()) idle = UNLIMITED;
   }
   if (++ticks_ >= 4 && idle_seconds_ >= 0) release_cached(pool_, idle);

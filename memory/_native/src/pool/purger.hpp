@@ -36,7 +36,8 @@ class CacheWatch {
   Ledger& ledger_;
   const double idle_seconds_;  // negative: never
   const char* root_;
-  u64 resident_peak_ = resident_bytes(), last_resident_ = resident_peak_, ticks_ = 0;
+  u64 resident_peak_ = resident_bytes(), last_resident_ = resident_peak_, last_allocations_ = 0,
+      ticks_ = 0;
   double last_cached_ = seconds_now(), next_tick_ = last_cached_ + tick_seconds(), next_limits_ = 0;
   std::optional<ContainerLimits> container_;
 };

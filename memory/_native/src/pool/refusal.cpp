@@ -25,25 +25,29 @@ Refusal& last_refusal() {
   return last;
 }
 
-Refusal& refuse(Pool& pool, u64 nbytes, u64 device_free, const Block* old, bool hooked) {
+Refusal& refuse(Pool& pool, u64 nbytes, u64 device_free, const Block* old, Refused what) {
   Ledger& ledger = *pool.ledger;
   Request r(pool, nbytes);
   bool known = device_free != UNLIMITED, over_limit;
-  u64 free = known ? device_free : 0, allocated, cached, releasing, limit;
+  u64 free = known ? device_free : 0, allocated, cached, releasing, limit, budget = 0, rounding;
   const Tag* tag;
   {
     Lock lock(pool);
-    ++ledger.failures;
-    emit(lock, Action::Refusal, pool, free, r.charge);
-    Charge replaced = is(old, State::Live) ? old->use.charge : Charge{};
+    if (what != Refused::NotYet) {
+      ++ledger.failures;
+      emit(lock, Action::Refusal, pool, free, r.charge);
+    }
+    Charge replaced = counted_charge(old);
     over_limit = ledger.over_limit(r.charge, replaced);
     tag = pool.only_tracks ? nullptr : ledger.over_budget(r.charge, replaced);
+    if (tag) budget = ledger.accounts[tag].limit(tag);
     allocated = ledger.allocated.current;
+    rounding = ledger.rounding;
     cached = ledger.cached();
     limit = ledger.limit;
-    releasing = ledger.releasing;
+    releasing = ledger.releasing + ledger.purgeable;  // which lies between no blocks
   }
-  if (process.sink) process.sink->before_refusal();
+  if (process.sink && what != Refused::NotYet) process.sink->before_refusal();
   Refusal& refusal = last_refusal() = {ledger.name, "limit", "", "", nbytes, allocated, limit};
   Gate* gate = process.gate;
   u64 job_limit = 0;
@@ -53,9 +57,9 @@ Refusal& refuse(Pool& pool, u64 nbytes, u64 device_free, const Block* old, bool 
   if (over_limit) {
     why = "the limit. Free something, or raise it with memory.set_limit";
   } else if (tag) {
-    why = "the limit of tag '" + tag->name + "', " + format_size(tag->limit);
+    why = "the limit of tag '" + tag->name + "', " + format_size(budget);
     refusal.tag = tag->name;
-    refusal.limit = tag->limit;
+    refusal.limit = budget;
   } else if (job) {
     why = "the job's limit of " + format_size(refusal.limit = job_limit);
   } else if (ledger.caps_torch && free >= nbytes + LARGEST_TORCH_PADDING) {
@@ -73,8 +77,11 @@ Refusal& refuse(Pool& pool, u64 nbytes, u64 device_free, const Block* old, bool 
                     " allocated, " + format_size(cached) + " cached and " +
                     (limit == UNLIMITED ? "no limit" : "a limit of " + format_size(limit)) +
                     ". Cause: " + why + "." + largest_tags(ledger);
+  if (rounding && (over_limit || tag))
+    refusal.message +=
+        " Buffers take " + format_size(rounding) + " more in whole pages, which counts.";
   // Our own calls have collected by now. torch and NumPy allocate where no Python can run.
-  if (hooked && allocated) refusal.message += COLLECTION_HINT;
+  if (what == Refused::HookedCall && allocated) refusal.message += COLLECTION_HINT;
   if (job && !over_limit && !tag) refusal.message += job_details;
   if (!tag && r.charge.tags) refusal.tag = r.charge.tags->tags.back()->name;
   return refusal;

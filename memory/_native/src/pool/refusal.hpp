@@ -20,9 +20,15 @@ struct Refusal {
 // The calling thread's latest. It has no place until there has been one.
 Refusal& last_refusal();
 
+enum class Refused {
+  OwnCall,
+  HookedCall,  // of torch or NumPy
+  NotYet,      // reclaimers may still avert it, so it is neither counted nor recorded
+};
+
 // Counts and records a failure, and explains it. `device_free` is UNLIMITED when unknown, and
 // `old` is a block that the request would have replaced.
 Refusal& refuse(Pool& pool, u64 nbytes, u64 device_free, const Block* old = nullptr,
-                bool hooked = false);
+                Refused what = Refused::OwnCall);
 
 }  // namespace dm

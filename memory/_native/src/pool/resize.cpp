@@ -35,6 +35,7 @@ static Block* resize_in_place(Block* b, Request& r) {
     if (r.size <= b->size) return resize_within_cache(lock, b, r, grows ? b->size : r.size);
     if (r.size_class == LARGE && b->size_class == SMALL) return nullptr;
     if (r.size <= b->size + cached_size(b->above)) return resize_within_cache(lock, b, r, r.size);
+    if (!b->pool->has_host_pages()) return nullptr;
     Block* next = cached_size(b->above) ? b->above->above : b->above;
     has_room = is(next, State::GrowthRoom);
     if (!has_room && !is(next, State::Purged)) return nullptr;
@@ -136,7 +137,7 @@ static Block* remap(Block* old, Request& r) {
 // Copying a block of moderate size into cached memory is quicker than a new segment.
 static bool is_worth_remapping(const Block* b, const Request& r) {
   const Pool& pool = *b->pool;
-  if (!pool.page_size || r.size_class != LARGE) return false;
+  if (!pool.has_host_pages() || r.size_class != LARGE) return false;
   Lock lock(pool);
   return b->size > 32 * MiB || !find_cached(pool, LARGE, r.size);
 }
@@ -159,22 +160,34 @@ Block* resize(Block* b, u64 nbytes) {
   return resize(b, r);
 }
 
-bool extend_adopted(Block* b, u64 size, u64 nbytes) {
+bool resize_adopted(Block* b, u64 size, u64 nbytes, u64 rounding) {
   Pool& pool = *b->pool;
+  if (!nbytes) make_pending(b);
   Request r(pool, nbytes);
-  Admission room(pool, size - b->size);
+  Admission room(pool, minus(size, b->size));
   Lock lock(pool);
-  if (!room || !admits(pool, r, b->use.charge)) return false;
-  end_use(lock, b);
-  if (u64 more = size - b->size) {
-    pool.ledger->reserved.add(more);
-    pool.mapped += more;
-    count_in_job(b, more);
-    emit(lock, Action::SegmentMap, pool, b->end(), {more, nullptr, nullptr});
+  Charge old = counted_charge(b), whole{nbytes + rounding, r.charge.tags, nullptr};
+  if (!room || (whole.nbytes > old.nbytes && !(r.possible && pool.ledger->admits(whole, old))))
+    return false;
+  bool recharges = nbytes != (is(b, State::Live) ? b->use.charge.nbytes : 0);
+  before_change(lock, b);
+  set_rounding(lock, b, 0);
+  if (recharges) end_use(lock, b);
+  if (u64 change = size - b->size) {  // which wraps round, to subtract
+    Action action = size > b->size ? Action::SegmentMap : Action::SegmentUnmap;
+    Charge pages{distance(size, b->size), nullptr, nullptr};
+    emit(lock, action, pool, b->address + std::min(size, b->size), pages);
+    pool.ledger->reserved.add(change);
+    pool.mapped += change;
+    if (!recharges) pool.ledger->used += change;
+    count_in_job(b, change);
     b->size = size;
+    b->use.charge.nbytes = std::min(b->use.charge.nbytes, size);
     pool.ledger->note_need();
   }
-  return make_live(lock, b, r.charge);
+  if (recharges) make_live(lock, b, r.charge);
+  if (nbytes) set_rounding(lock, b, rounding);
+  return true;
 }
 
 }  // namespace dm

@@ -15,7 +15,8 @@ namespace dm {
 Block* resize(Block* b, Request& r);
 Block* resize(Block* b, u64 nbytes);
 
-// For an adopted block whose manager has committed more pages behind it. False if a limit refuses.
-bool extend_adopted(Block* b, u64 size, u64 nbytes);
+// For a block of `adopt_pages` whose manager now holds `size` bytes, of which `nbytes` are in use.
+// With none in use it is pending. False if a limit refuses.
+bool resize_adopted(Block* b, u64 size, u64 nbytes, u64 rounding);
 
 }  // namespace dm

@@ -31,7 +31,8 @@ inline bool is_worth_scrubbing(u64 nbytes) {
 
 // For whole pages that `nbytes` have been freed from.
 inline void scrub(Pool& pool, Range pages, u64 nbytes) {
-  if (pool.page_size && pages.size() && is_worth_scrubbing(nbytes)) pool.source->scrub(pages);
+  if (pool.has_host_pages() && pages.size() && is_worth_scrubbing(nbytes))
+    pool.source->scrub(pages);
 }
 
 // Also the pages at its ends, unless a neighbour is using them.
@@ -39,7 +40,7 @@ void scrub_with_edges(const Block* b);
 
 // For a block that is about to be freed, without the lock.
 inline void scrub(const Block* b) {
-  if (b->pool->page_size && is_worth_scrubbing(b->size)) scrub_with_edges(b);
+  if (b->pool->has_host_pages() && is_worth_scrubbing(b->size)) scrub_with_edges(b);
 }
 
 }  // namespace dm

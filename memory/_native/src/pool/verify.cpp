@@ -18,7 +18,7 @@ static const char* fault_in(const Block* b) {
 const char* verify(Ledger& ledger) {
   const char* fault = nullptr;
   u64 reserved = 0, segments = 0, purgeable = 0, releasing = 0, thread_cached = 0, used = 0,
-      allocated = 0;
+      allocated = 0, rounding = 0;
   Lock lock(ledger);
   ledger.nodes.for_each([&](Block* b) {
     if (!fault) fault = fault_in(b);
@@ -32,6 +32,7 @@ const char* verify(Ledger& ledger) {
     if (is(b, State::ThreadCached)) thread_cached += b->size;
     if (b->state >= State::Pending) used += b->size;
     if (is(b, State::Live)) allocated += b->use.charge.nbytes;
+    if (is(b, State::Live)) rounding += counted_charge(b).nbytes - b->use.charge.nbytes;
     if (!is(b, State::Slab)) return;
     Slab& slab = Slab::of(b);
     used += slab.used * slab.slot_size;
@@ -44,6 +45,7 @@ const char* verify(Ledger& ledger) {
   if (purgeable != ledger.purgeable) return "`purgeable` is not the cached pages' sum";
   if (releasing != ledger.releasing) return "`releasing` is not those blocks' sum";
   if (thread_cached != ledger.thread_cached) return "`thread_cached` is not those blocks' sum";
+  if (rounding != ledger.rounding) return "`rounding` is not the live blocks' sum";
   if (used != ledger.used) return "`used` is not the live and pending blocks' sum";
   return allocated == ledger.allocated.current ? nullptr
                                                : "`allocated` is not the live blocks' sum";

@@ -3,15 +3,31 @@
 namespace dm {
 
 std::atomic<u64> cleared_bytes{0};
+// All large zeros that are live, and how much beyond MOST_CLEARED may be cleared. A race between
+// threads on the second only moves that bound.
+static std::atomic<u64> zeros_bytes{0}, earned{0};
 
-static bool may_clear(Block* b, Range part) {
-  if (part.size() < WORTH_PAGING) return true;
-  u64 total = cleared_bytes + part.size();
-  if (total > MOST_CLEARED || (total > 4 * MiB && !is_resident(part.to - SYSTEM_PAGE)))
-    return false;
-  b->use.cleared += part.size();
-  cleared_bytes += part.size();
-  return true;
+void forget_zeros(Block* b) {
+  u64 nbytes = b->use.charge.nbytes, credit = earned;
+  if (std::exchange(b->use.zeroed, Zeroed::No) == Zeroed::ByWriting)
+    cleared_bytes -= nbytes;
+  else if (is_resident(b->address + hash_bits(b->address + nbytes, 32) % nbytes))
+    credit += nbytes;
+  else
+    credit = minus(credit, 4 * nbytes);
+  earned =
+      std::min(credit, 2 * (zeros_bytes -= nbytes));  // so it ends with the work that earned it
+}
+
+// Whether the used pages of a large block are to be written, and not given back.
+static bool clears_by_writing(Block* b, Range used) {
+  u64 nbytes = b->use.charge.nbytes, total = cleared_bytes + nbytes;
+  bool writes = used.size() && nbytes <= MOST_CLEARED && total <= MOST_CLEARED + earned &&
+                (total <= 4 * MiB || is_resident(used.to - 1));
+  b->use.zeroed = writes ? Zeroed::ByWriting : Zeroed::ByFreshPages;
+  zeros_bytes += nbytes;
+  if (writes) cleared_bytes += nbytes;
+  return writes;
 }
 
 static bool is_zero(Range part) {
@@ -71,9 +87,13 @@ void zero_block(Block* b, const Request& r) {
   Pool& pool = *b->pool;
   Range bytes{user_address(b), user_address(b) + r.charge.nbytes};
   Range fresh = pool.guard ? Range{} : r.fresh;  // the debug option has painted them
-  for (Range part : {bytes.below(fresh), bytes.above(fresh)}) {
+  Range below = bytes.below(fresh), above = bytes.above(fresh);
+  Range larger = below.size() > above.size() ? below : above;
+  bool writes = bytes.size() < WORTH_PAGING ||
+                clears_by_writing(b, larger.size() < WORTH_PAGING ? Range{} : larger);
+  for (Range part : {below, above}) {
     if (!part.size()) continue;
-    if (may_clear(b, part)) {
+    if (writes || part.size() < WORTH_PAGING) {
       std::memset(pointer(part.from), 0, part.size());
       continue;
     }

@@ -11,11 +11,14 @@ constexpr u64 WORTH_PAGING = 128 * KiB;
 
 // Cached pages are far quicker to clear than to fault in again, but stay resident under a block
 // that may never be written. So this many live bytes may be cleared, and the rest are decommitted.
+// A program whose zeros turn out to have been written when they are freed earns more.
 constexpr u64 MOST_CLEARED = 32 * MiB;
 extern std::atomic<u64> cleared_bytes;
 
+void forget_zeros(Block* b);
+
 inline void forget_cleared(Block* b) {
-  if (b->use.cleared) cleared_bytes -= std::exchange(b->use.cleared, 0);
+  if (b->use.zeroed != Zeroed::No) forget_zeros(b);
 }
 
 // memcpy that leaves a sparse block sparse, as glibc's realloc does from 128 KiB. Only reading can
