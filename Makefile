@@ -12,7 +12,7 @@ NATIVE := $(shell find memory device_contexts -name '*.pyx' -o -name '*.pxd' -o 
 
 .PHONY: run run-model test test-container test-cuda test-versions test-upstream lint docs bench bench-calls \
 	bench-models bench-threads bench-resident bench-pool bench-cuda bench-job bench-loaders \
-	bench-mallocs stress stress-short dist dist-check gpu gpu-rehearsal clean
+	bench-engine bench-generate bench-churn bench-mallocs stress stress-short dist dist-check gpu gpu-rehearsal clean
 
 run: $(VENV)/built
 	$(BIN)/python examples/framework_core.py $(ARGS)
@@ -62,7 +62,7 @@ docs: $(VENV)/built
 # One after the other, even under -j. A missed target fails it, once all have run.
 bench:
 	$(MAKE) -j1 --keep-going bench-models bench-resident bench-loaders bench-pool bench-calls \
-		bench-threads bench-job bench-cuda
+		bench-threads bench-job bench-cuda bench-engine bench-generate bench-churn
 
 bench-calls: $(VENV)/built $(VENV)/extra-bench
 	$(BIN)/python -m pytest bench -q $(ARGS)
@@ -81,6 +81,15 @@ bench-resident: $(VENV)/built $(VENV)/extra-bench
 
 bench-loaders: $(VENV)/built $(VENV)/extra-bench
 	$(BIN)/python bench/loaders.py $(ARGS)
+
+bench-engine: $(VENV)/built $(VENV)/extra-bench
+	$(BIN)/python bench/engine.py
+
+bench-generate: $(VENV)/built $(VENV)/extra-bench
+	$(BIN)/python bench/generate.py $(ARGS)
+
+bench-churn: $(VENV)/built $(VENV)/extra-bench
+	$(BIN)/python bench/churn.py $(ARGS)
 
 bench-job: $(VENV)/built $(VENV)/extra-bench $(VENV)/extra-test
 	$(BIN)/python bench/job.py $(ARGS)

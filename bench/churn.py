@@ -44,7 +44,7 @@ def measure_one(name):
         return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
     install_if_asked()
-    warm_free_pages()
+    warm_free_pages(SCALES[name] * 1400 * MiB)
     before, start, first = resident("VmRSS"), time.perf_counter(), faults()
     churn(SCALES[name])
     seconds, rss = time.perf_counter() - start, resident("VmHWM") - before

@@ -86,6 +86,26 @@ def copies():
         torch.cuda.synchronize()
 
 
+def pages():
+    """The peer makes the driver's calls alone, and does not ask whether a stream is at work."""
+    names, driver = start(), ctypes.CDLL("libcuda.so.1")
+    arena, bare = (memory.Buffer("cuda", 64 * MiB, sparse=True) for _ in "ab")
+    for name in ("Create", "Map", "Release", "SetAccess", "Unmap"):
+        names[name] = call = driver[f"cuMem{name}"]
+        call.argtypes = [ctypes.c_uint64] * 5
+    handle, index = ctypes.c_uint64(), arena.place.index
+    properties, access = (ctypes.c_int * 8)(1, 0, 1, index), (ctypes.c_int * 3)(1, index, 3)
+    at, size, where = bare.ptr, arena.page_size, map(ctypes.addressof, (handle, properties, access))
+    peer = (
+        "assert not (Create({0}, {size}, {1}, 0, 0) or Map({at}, {size}, 0, handle.value, 0) or "
+        "Release(handle.value, 0, 0, 0, 0) or SetAccess({at}, {size}, {2}, 1, 0) or "
+        "Unmap({at}, {size}, 0, 0, 0))"
+    ).format(*where, at=at, size=size)
+    names |= {"arena": arena, "handle": handle}
+    ours = f"arena.commit(0, {size}); arena.decommit(0, {size})"
+    yield compare("commit and decommit a page", ours, peer, names, 1.5, "The driver's five calls")
+
+
 def bandwidth():
     names = copy_ends(256 * MiB)
     yield compare("upload 256 MiB", "memory.copy(card, pinned)", "card.copy_(theirs)", names)
@@ -148,7 +168,12 @@ def main():
     print(ctx.summary(), f"torch {torch.__version__}.", flush=True)
     groups = [allocation(ctx.place.kind), tensors(str(ctx.place))]
     if ctx.place.kind == "cuda":
-        groups += [lookups(), copies(), *([] if SIMULATED else [bandwidth(), beside_cupy()])]
+        groups += [
+            lookups(),
+            copies(),
+            pages(),
+            *([] if SIMULATED else [bandwidth(), beside_cupy()]),
+        ]
         groups.append(tracking())
     missed = False
     for group in groups:  # each is shown at once, so that a later crash cannot take it along

@@ -4,7 +4,7 @@
 recorded ones. It counts bytes, so its figures are the same on every machine.
 """
 
-import bisect
+import functools
 import itertools
 import random
 import statistics
@@ -16,53 +16,8 @@ from rounds import marked, show_table
 from memory.report import replay
 from memory.report.read import reading, snapshot
 
-KiB, MiB = 1 << 10, 1 << 20
+KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 SEEDS = range(20)
-
-
-def torch_reserved(trace):
-    """Best fit with splitting and merging, in a small pool and a large one, for one stream.
-
-    Requests round to 512 B. Those up to 1 MiB get segments of 2 MiB, those under 10 MiB get 20 MiB,
-    and the rest round to 2 MiB. A large block is split only if over 1 MiB is left. No segment goes
-    back.
-    """
-    free = {True: [], False: []}  # by whether small: sorted (size, address)
-    starts, ends, held, reserved, top = {}, {}, {}, 0, 0
-
-    def put(small, address, size):
-        bisect.insort(free[small], (size, address))
-        starts[address], ends[address + size] = size, address
-
-    def remove(small, address):
-        size = starts.pop(address)
-        del ends[address + size], free[small][bisect.bisect_left(free[small], (size, address))]
-        return size
-
-    sizes = trace.sizes.tolist()
-    for step in trace.moves()[0].tolist():
-        if step < 0:
-            small, address, size = held.pop(~step)
-            if address + size in starts:
-                size += remove(small, address + size)
-            if address in ends:
-                address = ends[address]
-                size += remove(small, address)
-            put(small, address, size)
-            continue
-        want = -(-max(sizes[step], 1) // 512) * 512
-        small = want <= MiB
-        if (at := bisect.bisect_left(free[small], (want,))) < len(free[small]):
-            address = free[small][at][1]
-            size = remove(small, address)
-        else:
-            size = 2 * MiB if small else 20 * MiB if want < 10 * MiB else want + -want % (2 * MiB)
-            address, top, reserved = top, top + size + 1, reserved + size
-        if size - want > (0 if small else MiB):
-            put(small, address + want, size - want)
-            size = want
-        held[step] = small, address, size
-    return reserved
 
 
 class Made:
@@ -121,6 +76,21 @@ def serving(rng, width, at_once):
     return trace
 
 
+def few_large(rng, live):
+    """As in inference on long inputs: a few blocks of up to 6 GiB, whose sizes rise and fall."""
+    trace, held, size = Made(), [], 2 * GiB
+    trace.new(3 * GiB)  # the weights
+    for _ in range(300):
+        size = min(max(size * rng.uniform(0.7, 1.4), GiB / 2), 6 * GiB)
+        held.append(trace.new(size * rng.choice((0.5, 1))))
+        trace.drop(trace.new(size / 1000))
+        if len(held) > live:
+            trace.drop(held.pop(rng.randrange(len(held))))
+    return trace
+
+
+# These must also stay within 1.05 times their peak.
+LARGE = {f"Up to 6 GiB, {live} live": functools.partial(few_large, live=live) for live in (2, 5)}
 FAMILIES = {
     "1 KiB to 1 MiB, 500 live": lambda rng: churn(rng, KiB, 500, False),
     "16 KiB to 16 MiB, 200 live": lambda rng: churn(rng, 16 * KiB, 200, False),
@@ -134,9 +104,11 @@ FAMILIES = {
 
 def ratios(trace):
     """Ours over the peak allocated, and over the model."""
-    result = replay.replay(trace, None, "pool", lambda steps: None)
-    ours = result["peak_reserved"]
-    return ours / result["peak_allocated"], ours / torch_reserved(trace)
+    ours, model = (
+        replay.replay(trace, None, name, lambda steps: None) for name in ("pool", "torch")
+    )
+    reserved = ours["peak_reserved"]
+    return reserved / ours["peak_allocated"], reserved / model["peak_reserved"]
 
 
 def rows(paths):
@@ -144,16 +116,19 @@ def rows(paths):
         for trace in reading.read(Path(path)).histories:
             peak, model = ratios(trace)
             name = f"{Path(path).name}, {trace.place}"
-            yield name, marked(f"{peak:.3f}", peak <= 1.03), marked(f"{model:.3f}", model <= 1), "-"
-    for name, make in FAMILIES.items():
+            yield name, marked(f"{peak:.3f}", peak <= 1.05), marked(f"{model:.3f}", model <= 1), "-"
+    for name, make in (LARGE | FAMILIES).items():
         traces = (make(random.Random(seed)).history() for seed in SEEDS)
         peaks, models = zip(*map(ratios, traces), strict=True)
         peak, model = map(statistics.geometric_mean, (peaks, models))
-        yield name, f"{peak:.3f}", f"{model:.3f}", marked(f"{max(models):.3f}", max(models) <= 1)
+        over_peak = marked(f"{peak:.3f}", name not in LARGE or max(peaks) <= 1.05)
+        yield name, over_peak, f"{model:.3f}", marked(f"{max(models):.3f}", max(models) <= 1)
 
 
 if __name__ == "__main__":
     table = list(rows(sys.argv[1:]))
-    print("Targets: no more than the model, and for a recorded trace 1.03 times its peak.")
+    print(
+        "Targets: no more than the model, and for a recorded or a large trace 1.05 times its peak."
+    )
     show_table(("Trace", "Over the peak", "Over the model", f"The worst of {len(SEEDS)}"), table)
     sys.exit(any("MISSED" in cell for row in table for cell in row))

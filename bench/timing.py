@@ -16,7 +16,7 @@ SHAPES = [(rows, 3 + rows % 7) for rows in range(1, 201)]
 MANY_SIZES = [round(64 * 16384 ** (step * 77 % 200 / 199)) for step in range(200)]  # to 1 MiB
 
 
-def timer(statement, names, seconds=0.004):
+def timer(statement, names, seconds=0.004, setup="pass"):
     """A function that runs the statement for about `seconds`, and gives the time of one run.
 
     The statement is compiled into an unrolled loop, since a call around it would add the same
@@ -24,7 +24,7 @@ def timer(statement, names, seconds=0.004):
     """
     once = min(timeit.repeat(statement, globals=names, number=1, repeat=3))
     unroll = UNROLL if once < 1e-4 else 1
-    loop = timeit.Timer("\n".join([statement] * unroll), globals=names)
+    loop = timeit.Timer("\n".join([statement] * unroll), setup, globals=names)
     number = max(int(seconds / min(loop.repeat(3, 1))), 1)
     return lambda: loop.timeit(number) / (number * unroll)
 

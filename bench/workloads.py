@@ -167,10 +167,10 @@ def resident(field):
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
 
 
-def warm_free_pages():
+def warm_free_pages(nbytes=2 << 30):
     """A virtual machine returns free pages to its host within seconds, and a fault on one of those
     costs several times as much. So another process touches them first, for every allocator."""
-    touch = "import numpy; numpy.ones(2 << 30, numpy.uint8)"
+    touch = f"import numpy; numpy.ones({nbytes}, numpy.uint8)"
     subprocess.run(
         [sys.executable, "-c", touch], check=True, env=os.environ | {"NUMPY_MADVISE_HUGEPAGE": "1"}
     )

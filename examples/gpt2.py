@@ -80,7 +80,7 @@ class GPT2(torch.nn.Module):
 
     @torch.no_grad()
     def next_tokens(self, new: list[list[int]], caches: list[torch.Tensor]) -> list[int]:
-        """Greedy, for a batch of requests. Each cache ends with room for its request's new tokens."""
+        """Greedy, for a batch. Each cache ends with room for its request's new tokens."""
         counts, device = [len(each) for each in new], caches[0].device
         ids = torch.tensor([token for each in new for token in each], device=device)
         ends = zip(counts, map(len, caches), strict=True)

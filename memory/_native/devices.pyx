@@ -142,20 +142,6 @@ cdef class RawStream:
             self.runtime.check(code, "cudaStreamIsCapturing")
         return status != 0
 
-    def is_idle(self):
-        """None while it is being captured, when asking would ruin the capture.
-
-        The two questions follow each other at once, to leave another thread no time to begin one.
-        """
-        cdef Runtime runtime = self.runtime
-        cdef int previous = runtime.enter(self.index)
-        try:
-            if self.is_capturing():
-                return None
-            return runtime.is_done(runtime.calls.StreamQuery, self.handle, "cudaStreamQuery")
-        finally:
-            runtime.leave(previous)
-
     cpdef RawEvent record(self):
         cdef Runtime runtime = self.runtime
         cdef RawEvent event = RawEvent.__new__(RawEvent)
@@ -203,6 +189,35 @@ cdef class RawStream:
             )
         self.runtime.leave(previous)
         return self.runtime.check(code, "cudaMemcpyAsync")
+
+
+def not_idle(list streams):
+    """Those of these RawStreams of one device that have work, or are being captured.
+
+    Asking about work would ruin a capture. So the two questions follow each other at once, to leave
+    another thread no time to begin one.
+    """
+    cdef RawStream stream = streams[0]
+    cdef Runtime runtime = stream.runtime
+    cdef int previous = runtime.enter(stream.index), mode = RELAXED, status, code
+    cdef list found = []
+    runtime.calls.ThreadExchangeStreamCaptureMode(&mode)
+    try:
+        for stream in streams:
+            status = 0
+            if stream.handle != NULL:  # the default stream cannot be captured
+                code = runtime.calls.StreamIsCapturing(stream.handle, &status)
+                runtime.check(code, "cudaStreamIsCapturing")
+            code = NOT_READY if status else runtime.calls.StreamQuery(stream.handle)
+            if code == NOT_READY:
+                runtime.calls.GetLastError()
+                found.append(stream)
+            else:
+                runtime.check(code, "cudaStreamQuery")
+    finally:
+        runtime.calls.ThreadExchangeStreamCaptureMode(&mode)
+        runtime.leave(previous)
+    return found
 
 
 @cython.final

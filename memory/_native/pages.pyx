@@ -188,7 +188,8 @@ cdef class HostReservation:
         return self.c.committed().size()
 
     cdef core.Range part(self, u64 offset, u64 nbytes) except *:
-        if (offset | nbytes) % self.page_size or not 0 < nbytes <= self.size - min(offset, self.size):
+        cdef u64 rest = self.size - min(offset, self.size)
+        if (offset | nbytes) % self.page_size or not 0 < nbytes <= rest:
             raise InvalidValueError(f"a range of {self.size} bytes has no {nbytes} at {offset}")
         return between(self.address + offset, self.address + offset + nbytes)
 

@@ -28,7 +28,7 @@ from memory._native.tags cimport TagSet, open_set
 
 import os
 
-from memory._errors import FreedError, InvalidValueError, StateError
+from memory._errors import FreedError, InvalidValueError, StateError, out_of_memory
 
 ctypedef ordered_map[u64, core.RangeSet] RunsByTicket
 
@@ -120,8 +120,20 @@ cdef class PagedRange:
         cdef Lease lease = self.lease()
         cdef vector[core.Range] wanted
         wanted.push_back(self.checked(lease, offset, nbytes))
-        if not self.take(lease, wanted, lease.nbytes):
-            self._insist([(wanted[0].start, wanted[0].end - wanted[0].start)], None, reclaim)
+        if self.take(lease, wanted, lease.nbytes):
+            return
+        cdef u64 more = wanted[0].end - wanted[0].start - self.pages.size_within(wanted[0])
+        if reclaim is False and not self.admits(lease, self.pages.size() + more):
+            raise self.refusal(lease, more)
+        self._insist([(wanted[0].start, wanted[0].end - wanted[0].start)], None, reclaim)
+
+    cdef object refusal(self, Lease lease, u64 nbytes):
+        cdef const core.TagSet* before = self.use_own_tags()
+        try:
+            cause, message = (<Pool>lease.source).refuse(nbytes, None)
+        finally:
+            (&core.thread_tags)[0] = before
+        return out_of_memory(message, cause)
 
     def try_commit(self, list runs, capacity):
         """All of them, or none. False if there is no room. With None the capacity stays."""
@@ -159,6 +171,7 @@ cdef class PagedRange:
             self._make_way(surplus)
         self.enter()
         try:
+            self.return_due(lease)  # after a failure, the back end may or may not have those
             return self.map_and_charge(lease, wanted, capacity)
         finally:
             self.leave(lease)
@@ -184,7 +197,8 @@ cdef class PagedRange:
         finally:
             if not done:
                 for gap in asked:
-                    self.handle.decommit(gap.start, gap.end - gap.start)
+                    self.held.add(gap)
+                    self.due.add(gap)
         if done:
             lease.nbytes = capacity
             for run in wanted:
@@ -260,23 +274,24 @@ cdef class PagedRange:
         return 0
 
     cdef int leave(self, Lease lease) except -1:
-        """First it gives back the pages that are due. After a failure the next change tries again.
-        """
         try:
-            while self.due.size():
-                runs = self.due.within(between(0, self.size))
-                if lease.asleep and lease.stream is None and self.due.size() == self.held.size():
-                    runs.assign(1, between(0, self.size))  # so that its holes cannot be read either
+            return self.return_due(lease)
+        finally:
+            self.busy = 0
+
+    cdef int return_due(self, Lease lease) except -1:
+        """After a failure the next change tries again."""
+        while self.due.size():
+            runs = self.due.within(between(0, self.size))
+            if lease.asleep and lease.stream is None and self.due.size() == self.held.size():
+                runs.assign(1, between(0, self.size))  # so that its holes cannot be read either
+            try:
                 for run in runs:
                     self.handle.decommit(run.start, run.end - run.start)
                     self.due.remove(run)
                     self.held.remove(run)
+            finally:
                 self.recount(lease)
-        except BaseException:
-            self.recount(lease)
-            raise
-        finally:
-            self.busy = 0
         return 0
 
     cdef const core.TagSet* use_own_tags(self) noexcept:

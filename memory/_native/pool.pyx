@@ -185,6 +185,8 @@ cdef class Pool(Source):
             allocation.lease.borrowed, allocation.lease.streams = True, [stream]
             allocation.lease.last_stream_id = NO_STREAM
         cdef core.Block* block = core.allocate(self.c[0], nbytes, core.Reach.Gaps)
+        if block == NULL:
+            raise_if_set()
         return self.lease_out(allocation, block, nbytes)
 
     def adopt(self, owner, u64 address, u64 nbytes, stream):
@@ -252,7 +254,8 @@ cdef class Pool(Source):
         """Give a failure's cause and message. It is counted only if it is final."""
         cdef u64 known = core.UNLIMITED if device_free is None else device_free
         cdef core.Refused what = core.Refused.OwnCall if final else core.Refused.NotYet
-        cdef core.Refusal refusal = core.refuse(self.c[0], nbytes, known, block_of(replaced), what)
+        core.refuse(self.c[0], nbytes, known, block_of(replaced), what)
+        cdef core.Refusal* refusal = &core.last_refusal()
         return decode(refusal.cause), decode(refusal.message)
 
     def surplus(self, u64 nbytes):

@@ -140,8 +140,9 @@ class Facade:
         shortage = functools.partial(Shortage, self.arenas, arena, nbytes, stream, replaced)
         can_free = not arena.backend.capturing()
         if can_free and may_reclaim.get():
+            was_capped = shortage().is_capped
             for _ in self._free_something(shortage):
-                if result := self._try_again(shortage, attempt, supplied):
+                if result := self._try_again(shortage, was_capped, attempt, supplied):
                     return result
         elif can_free and not may_reclaim.get() and not shortage().is_capped:
             arena.strategy.purge()  # the place's own cache, which needs no wait
@@ -152,19 +153,19 @@ class Facade:
     def _try_again(
         self,
         shortage: Callable[[], Shortage],
+        was_capped: bool,
         attempt: Callable[[], T | None],
         supplied: Allocator | None,
     ) -> T | None:
         """No cache counts against a limit or a budget, so none is emptied for one."""
-        arena = shortage().arena
-        if shortage().is_capped and not shortage().is_hopeless():
-            self._release_supplied(arena, supplied)  # whose cache may be blocks of ours
-            arena.let_go()
-        if shortage().is_capped:
-            return None
-        if (result := attempt()) or shortage().is_hopeless():
-            return result
-        self._release(arena, supplied, urgent=True)
+        before = shortage()
+        if was_capped or before.is_capped or before.is_hopeless():
+            if before.is_capped and not before.is_hopeless():
+                self._release_supplied(before.arena, supplied)  # whose cache may be blocks of ours
+                before.arena.let_go()
+            if (result := attempt()) or shortage().is_capped or before.is_hopeless():
+                return result
+        self._release(before.arena, supplied, urgent=True)
         return attempt()
 
     def own_stream(self, arena: Arena, stream: Stream | None) -> Stream | None:

@@ -7,7 +7,7 @@ import warnings
 import attrs
 
 from memory._errors import UnsupportedError
-from memory._native.signals import is_interrupt
+from memory._native.signals import Ignoring, is_interrupt
 from memory.allocators.segments import refuse_capture
 from memory.backends.adoption import made_up_address
 from memory.backends.torch_tensors import means_no_room
@@ -39,6 +39,9 @@ class PagedSupplier:
 
     def reserve(self, least: int, wanted: int) -> _Segment | None:
         backend = self._backend
+        with Ignoring(Exception):  # more addresses than these would be of no use
+            if total := backend.info(self._place.index or 0).total_memory:
+                wanted = max(min(wanted, 1 << total.bit_length()), least)
         for nbytes in dict.fromkeys((wanted, least)):
             try:
                 handle = backend._reserve_for_pool(self._place.index or 0, nbytes)

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import attrs
 
-from memory._native.devices import RawEvent, RawStream
+from memory._native.devices import RawEvent, RawStream, not_idle
 from memory.interface.backend import Backend
 from memory.interface.place import Place
 from memory.interface.streams import Event, Stream
@@ -24,7 +24,7 @@ class AllStreams(Stream):
     _outlives_its_work = True
 
     def __init__(
-        self, backend: Backend, index: int, streams: Callable[[], Sequence[RawStream]], spacing: int
+        self, backend: Backend, index: int, streams: Callable[[], list[RawStream]], spacing: int
     ) -> None:
         self.backend, self.place = backend, Place(backend.kind, index)
         self._streams, self._spacing = streams, spacing
@@ -52,14 +52,12 @@ class AllStreams(Stream):
         if self._next is scan:
             self._next = Scan(self)
         events = []
-        for stream in streams:
-            idle = stream.is_idle()
-            event = stream.record() if idle is False else None
-            if idle is None or (event is not None and (event.captured or stream.is_capturing())):
+        for stream in not_idle(streams):
+            event = None if stream.is_capturing() else stream.record()
+            if event is None or event.captured or stream.is_capturing():
                 self._captured = stream
                 return None
-            if event is not None:
-                events.append(event)
+            events.append(event)
         self._not_before = start + self._spacing * (time.monotonic() - start)
         return events
 

@@ -78,7 +78,7 @@ def bytes_at(device: torch.device, address: int, nbytes: int, holder: object) ->
 
 def _share(original: Any, storage: torch.UntypedStorage) -> tuple[Any, ...]:
     """The segment is shared in its place, with an offset and a size that select the storage."""
-    lease = None
+    lease, stand_ins = None, vars(storage).setdefault("_memory_sent", [])
     if storage.device.type == "cuda" and storage.nbytes():
         lease = locate(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
     if lease is None:
@@ -90,13 +90,15 @@ def _share(original: Any, storage: torch.UntypedStorage) -> tuple[Any, ...]:
         )
     if not isinstance(handle := lease.owner.handle, torch.Tensor):
         # The pool's pages are virtual memory too, so it leaves them, as for `share_memory_`.
-        return tuple(original(storage.resize_(storage.nbytes())))
+        storage.resize_(storage.nbytes())
+        torch.cuda.current_stream(storage.device).synchronize()
+        return tuple(original(storage))
     segment = handle.untyped_storage()
     # torch keeps this pointer, and so the block, until the receiver has let go.
     stand_in = bytes_at(
         storage.device, segment.data_ptr(), segment.nbytes(), lease
     ).untyped_storage()
     device, ipc_handle, _, offset, *rest = original(stand_in)
-    vars(storage).setdefault("_memory_sent", []).append(stand_in)
+    stand_ins.append(stand_in)
     offset += storage.data_ptr() - segment.data_ptr()
     return (device, ipc_handle, storage.nbytes(), offset, *rest)

@@ -44,8 +44,11 @@ def record_on(stream: Stream, lease: Lease | None, memory: Any) -> None:
     elif is_torch_tensor(memory):
         place, storage = Place.of(memory.device), memory.untyped_storage()
     if place.kind == stream.place.kind and stream.native is not None:
-        # Beside our own blocks, only storage from torch's allocator is resizable.
-        is_torchs = lease is not None or (storage is not None and storage.resizable())
+        # Beside our own blocks, only storage from torch's allocator is resizable. torch ignores
+        # the streams of one that has been sent to another process.
+        is_torchs = lease is not None or (
+            storage is not None and storage.resizable() and not hasattr(storage, "_memory_sent")
+        )
         if is_torchs and stream.backend._torch and stream.backend._torch.cache.records_streams():
             flat = lease.torch_tensor() if lease else torch_bytes(str(place), 0).set_(storage)
             return flat.record_stream(stream.native)

@@ -41,20 +41,22 @@ class TokenRows:
     def _paged_buffer(self, place: memory.Place, tag: str | None) -> memory.Buffer:
         if self._rows == 1:
             return memory.Buffer(place, tag=tag, max_nbytes=self._capacity * self._token_bytes)
-        whole = mmap.PAGESIZE // math.gcd(
-            mmap.PAGESIZE, self._token_bytes
-        )  # so that rows are whole pages
-        self._capacity += -self._capacity % whole
+        step = mmap.PAGESIZE // math.gcd(mmap.PAGESIZE, self._token_bytes)
+        self._capacity += -self._capacity % step  # so that rows are whole pages
         nbytes = self._rows * self._capacity * self._token_bytes
         return memory.Buffer(place, nbytes, tag=tag, sparse=True)
 
-    def _make_ready(self, tokens: int) -> None:
+    def _row_bytes_for(self, tokens: int) -> int:
         """A fiftieth ahead, so that most steps make no call."""
+        wanted = self._ready if tokens <= self._ready else tokens + tokens // 50
+        nbytes = min(wanted, self._capacity) * self._token_bytes
+        return nbytes + -nbytes % self._page_size
+
+    def _make_ready(self, tokens: int) -> None:
         if tokens <= self._ready:
             return
         (batch, heads, width), size = self._dims, self._token_bytes
-        end = (tokens + tokens // 50) * size
-        end = min(end + -end % self._page_size, self._capacity * size)
+        end = min(self._row_bytes_for(tokens), self._capacity * size)
         if self._rows == 1:
             self._buffer.resize(end)
             flat = self._buffer.tensor(self._dtype, (end // size, batch, heads, width))
@@ -83,12 +85,13 @@ class TokenRows:
         batch, heads, length, width = held.shape
         if (batch, heads, width) != self._dims or held.dtype is not self._dtype:
             return None
+        if held.device != self._whole.device:
+            return None
         found, tokens = self._start_of(held), length + new.shape[2]
         start = found or 0
-        spare = max(self._ready, start + tokens) - tokens
-        if start + tokens > self._capacity or (
-            spare > tokens // 20 + self._page_size // self._token_bytes
-        ):
+        needed = tokens * self._token_bytes
+        is_wasteful = self._row_bytes_for(start + tokens) > needed + needed // 20 + self._page_size
+        if is_wasteful or start + tokens > self._capacity:
             return None
         overwrites = self._end > (0 if found is None else start + length)
         if overwrites and _torch_private.storage_uses(self._whole) > 1 + (found is not None):

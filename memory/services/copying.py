@@ -71,7 +71,7 @@ class Copies:
         target, source = self._span(dst), self._span(src)
         ends = _devices_among(source.place, target.place)
         if stream is None:
-            lead = self._devices.current_stream(ends[0])
+            lead = self._devices.current_stream(ends[0] if ends else CPU)
             if lead.backend.capturing():
                 raise UnsupportedError(f"during graph capture a copy on {ends[0]} needs stream=")
         else:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 
 import attrs
 
 from memory._native.handles import Allocation
 from memory._native.operands import Operand, operand
 from memory._native.tags import parking
+from memory.backends import pending
 from memory.backends.ordering import order_behind
 from memory.interface.place import Place
 from memory.interface.signals import restarted
@@ -80,12 +82,12 @@ def sleep(sleepers: Sequence[Sleeper], to: Place | None, stream: Stream | None) 
             for own, parked in ends:
                 # Not through the slot: to autograd, bytes that come back were not written.
                 each.copies.route(parked, own, each._own(stream))
+        _fall_asleep(states, sleepers if to is None else ())
     except BaseException:
-        _stay_awake(list(states))
+        _stay_awake(states)
         raise
-    _fall_asleep(states)
-    if to is None:
-        _drop_contents(sleepers)
+    for place in {each.arena.place for each in states if stream is None}:
+        pending.drain(place, math.inf)
 
 
 def _find_parking(sleepers: Sequence[Sleeper], to: Place | None) -> dict[Sleeper, _Asleep]:
@@ -104,27 +106,24 @@ def _find_parking(sleepers: Sequence[Sleeper], to: Place | None) -> dict[Sleeper
 
 
 @restarted
-def _stay_awake(sleepers: list[Sleeper]) -> None:
+def _stay_awake(sleepers: Iterable[Sleeper]) -> None:
     for each in sleepers:
-        each.lease.set_asleep(False)
+        if each._asleep is None:  # or else an interrupt came as they fell asleep
+            each.lease.set_asleep(False)
 
 
 @restarted
-def _fall_asleep(states: dict[Sleeper, _Asleep]) -> None:
+def _fall_asleep(states: dict[Sleeper, _Asleep], emptied: Sequence[Sleeper]) -> None:
     for each, state in states.items():
         each._asleep = state
         each.lease.set_asleep(True)
         each.set_capacity(state.capacity)
-    for each in states:
-        each.decommit_from(0)
-
-
-@restarted
-def _drop_contents(sleepers: Sequence[Sleeper]) -> None:
-    for each in sleepers:
+    for each in emptied:
         if each._asleep is not None:
             each._asleep.parked = None
             each.block()._note_overwritten()
+    for each in states:
+        each.decommit_from(0)
 
 
 def wake(sleepers: Sequence[Sleeper], stream: Stream | None) -> None:
@@ -136,13 +135,13 @@ def wake(sleepers: Sequence[Sleeper], stream: Stream | None) -> None:
             each.lease.set_asleep(False)
             for own, parked in each._ends(state):
                 each.copies.route(own, parked, each._own(stream))
+        _forget_parked(states)
     except BaseException:
-        _fall_asleep(states)
+        _fall_asleep({each: states[each] for each in states if each._asleep is not None}, ())
         raise
-    _forget_parked(list(states))
 
 
 @restarted
-def _forget_parked(sleepers: list[Sleeper]) -> None:
+def _forget_parked(sleepers: Iterable[Sleeper]) -> None:
     for each in sleepers:
         each._asleep = None

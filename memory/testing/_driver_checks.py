@@ -196,8 +196,10 @@ def _ranges_commit_and_decommit(bench: _Bench) -> None:
     step = max(_SIZE, page)
     kept = bench.last = Span(bench.place, addresses, step, addresses.address + step, _MARK)
     addresses.commit(step, step)
-    # If bytes do not arrive at all, other checks say why.
     is_marked = bench.move_mark(bench.mark, kept)
+    # If bytes do not arrive at all, other checks say why.
+    if not is_marked and bench.move_mark(bench.mark, bench.block):
+        raise AssertionError(f"after `commit({step}, {step})` those pages did not keep a write")
     changes = [
         (addresses.commit, 0),
         (addresses.commit, 2 * step),

@@ -53,7 +53,7 @@ def test_an_absurd_request_fails_cleanly(place):
     assert reserved(place) == 0
 
 
-def test_fragmentation_is_named():
+def test_fragmentation_is_named(whole_segments):
     memory.init(sim_devices=[{"capacity": "2MiB"}])
     blocks = [memory.alloc("sim", 128 << 10) for _ in range(16)]
     del blocks[::2]
@@ -103,14 +103,15 @@ def test_garbage_goes_first_and_then_callbacks_in_turn(place):
     memory.add_reclaimer(lambda *_: cache.clear())
     memory.add_reclaimer(lambda *_: calls.append("never needed"))
     memory.add_reclaimer(lambda *_: calls.append("removed"))()
-    gc.disable()
+    thresholds = gc.get_threshold()
+    gc.set_threshold(0)  # so that only a refusal collects
     try:
         cycle = [memory.alloc(place, MiB)]
         cycle.append(cycle)
         del cycle
         memory.alloc(place, MiB)
     finally:
-        gc.enable()
+        gc.set_threshold(*thresholds)
     assert (calls, len(cache)) == ([], 1)
     memory.alloc(place, 2 * MiB)
     assert (calls, cache) == ([(place, 2 * MiB)], [])

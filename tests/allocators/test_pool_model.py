@@ -1,6 +1,7 @@
 """The pool against a simple model: a list of what is held."""
 
 import itertools
+import mmap
 
 import pytest
 from helpers import MiB, allocated, reserved, verify_pools
@@ -31,6 +32,12 @@ class Model(RuleBasedStateMachine):
     def total(self):
         return sum(block.nbytes for block, _, _ in self.held)
 
+    def is_refused(self, before, after, has_pages):
+        """A limit counts whole pages, and refuses only what takes more."""
+        more = after + -after % mmap.PAGESIZE * has_pages - before
+        taken = sum(block.committed for block, _, _ in self.held)
+        return more and self.limit is not None and taken + more > self.limit
+
     @rule(
         size=SIZES,
         stream=st.integers(0, 1),
@@ -38,9 +45,9 @@ class Model(RuleBasedStateMachine):
         most=st.sampled_from([None, None, 1 << 30]),
     )
     def alloc(self, size, stream, tag, most):
-        if size and self.limit is not None and self.total() + size > self.limit:
+        if self.is_refused(0, size, bool(most)):
             with pytest.raises(memory.OutOfMemoryError):
-                memory.alloc(self.place, size)
+                memory.Buffer(self.place, size, max_nbytes=most)
             return
         options = {"stream": self.streams[stream], "tag": tag}
         block = memory.Buffer(self.place, size, max_nbytes=most, **options)
@@ -59,7 +66,7 @@ class Model(RuleBasedStateMachine):
     @rule(position=st.integers(0, 1000), more=SIZES.filter(bool))
     def grow(self, position, more):
         block, mark, _ = self.held[position % len(self.held)]
-        if self.limit is not None and self.total() + more > self.limit:
+        if self.is_refused(block.committed, block.nbytes + more, bool(block.max_nbytes)):
             with pytest.raises(memory.OutOfMemoryError):
                 block.resize(block.nbytes + more)
             return

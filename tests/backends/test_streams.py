@@ -233,7 +233,9 @@ def test_waits_take_torch_streams_and_name_what_is_neither(ctx):
 
 
 @pytest.mark.parametrize(("busy", "segments"), [(False, 1), (True, 2)])
-def test_streams_that_take_turns_share_the_cache_once_that_is_safe(ctx, busy, segments):
+def test_streams_that_take_turns_share_the_cache_once_that_is_safe(
+    whole_segments, ctx, busy, segments
+):
     streams = [paused(ctx) if busy else ctx.new_stream() for _ in range(2)]
     with memory.record() as trace:
         starts = [memory.alloc(ctx.place, 32 * MiB, stream=streams[i % 2]).ptr for i in range(50)]
@@ -242,7 +244,9 @@ def test_streams_that_take_turns_share_the_cache_once_that_is_safe(ctx, busy, se
     assert (len(set(starts[::2])), len(set(starts[1::2]))) == (1, 1)
 
 
-def test_a_segment_passes_on_when_its_stream_is_past_the_free_though_still_busy(ctx):
+def test_a_segment_passes_on_when_its_stream_is_past_the_free_though_still_busy(
+    whole_segments, ctx
+):
     side, earlier, later = ctx.new_stream(), threading.Event(), threading.Event()
     side.launch(earlier.wait, 30)
     ptr = memory.alloc(ctx.place, 32 * MiB, stream=side).ptr

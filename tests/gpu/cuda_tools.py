@@ -30,7 +30,7 @@ two_devices = pytest.mark.skipif(
 @functools.cache
 def library(name):
     """By its name in the CUDA runtime or driver."""
-    if name.startswith("cuda"):
+    if name.startswith(("cuda", "simulated_")):
         return getattr(simulator or ctypes.CDLL(torch._C.__file__), name)
     return getattr(ctypes.CDLL("libcuda.so.1"), name)
 

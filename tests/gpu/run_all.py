@@ -20,7 +20,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 PACKAGES = ("torch", "setuptools", "cython", "numpy", "pytest", "triton", "jax", "cupy-cuda13x")
 # These fill the device or read its free memory, and so cannot run beside others.
-ALONE = ("test_cuda_virtual.py", "test_cuda_fallback.py")
+ALONE = ("test_cuda_virtual.py", "test_cuda_pages.py", "test_cuda_fallback.py")
 NO_TESTS_LEFT = 5  # pytest's exit status
 
 
@@ -115,10 +115,12 @@ def main():
             run.step("places", "-m", "memory", "info")
             run.step("figures", "bench/gpu.py", most=120)
             names = sorted(path.name for path in (ROOT / "tests/gpu").glob("test_*.py"))
-            run.tests(ALONE[0])
+            for name in ALONE[:-1]:
+                run.tests(name)
             with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
                 list(pool.map(run.tests, [name for name in names if name not in ALONE]))
-            run.tests(ALONE[1])
+            run.tests(ALONE[-1])
+            run.step("engine", "bench/engine.py", "--place=cuda", most=60)
             peers = ("--conda-prefix", str(ROOT / "build/mallocs"))
             run.step("threads", "bench/threads.py", "--rounds=3", *peers, most=120)
         took = time.monotonic() - run.start

@@ -30,6 +30,10 @@ class Worker:
             return torch.empty(nbytes, dtype=torch.uint8, device="cuda")
         if way == 8:
             return memory.Buffer("cuda", nbytes, max_nbytes=GiB)
+        if way == 9:
+            arena = memory.Buffer("cuda", nbytes, sparse=True)
+            arena.commit(0, nbytes + -nbytes % arena.page_size)
+            return arena
         block = memory.alloc("cuda", nbytes)
         return block.tensor(None) if way < 12 else block
 
@@ -43,7 +47,9 @@ class Worker:
     def check(self, holder, data, ready):
         ready.synchronize()
         if getattr(holder, "max_nbytes", None):
-            holder.reserve(3 * MiB), holder.sleep(), holder.wake()
+            holder.reserve(min(3 * MiB, holder.max_nbytes))
+            holder.sleep(to="pinned", stream=self.rng.choice([None, *self.streams]))
+            holder.wake(stream=self.rng.choice([None, *self.streams]))
         assert read(holder) == data
 
     def run(self):

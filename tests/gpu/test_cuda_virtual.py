@@ -180,3 +180,86 @@ def test_its_tensors_raise_while_it_sleeps(gpu):
             use()
     cache.wake()
     assert view.cpu().numpy().tobytes() == b"bc"
+
+
+def test_a_sparse_buffer_takes_and_gives_back_the_pages_that_it_is_told(gpu):
+    arena, free = gpu.buffer(4 * GiB, sparse=True), memory.usage(gpu.place).free
+    page, pages = arena.page_size, arena.tensor(None)
+    arena.commit(GiB, 40 * page)
+    memory.copy(pages[GiB + 39 * page :][:3], b"abc")
+    arena.decommit(GiB + page, 38 * page)  # out of the middle of one commit
+    assert allocated(gpu.place) == reserved(gpu.place) == 2 * page
+    assert memory.usage(gpu.place).free >= free - 10 * page
+    arena.sleep(to="pinned")
+    assert allocated("pinned") == 2 * page
+    arena.wake()
+    assert read(pages[GiB + 39 * page :][:3]) == b"abc"
+
+
+def test_decommit_does_not_block_and_unmaps_once_every_stream_has_passed(gpu):
+    arena, side = gpu.buffer(GiB, sparse=True), gpu.new_stream()
+    page = arena.page_size
+    arena.commit(0, 3 * page)
+    arena.decommit(0, page)  # torch's streams are made now, and not under the pause
+    with paused(side):
+        memset(arena.ptr + page, 7, 2 * page, side)
+        arena.decommit(0, GiB)
+        arena.commit(page, page)
+        assert (allocated(gpu.place), reserved(gpu.place)) == (page, 2 * page)
+    side.synchronize()
+    assert (reserved(gpu.place), read(arena.view(page, 2))) == (page, b"\7\7")
+
+
+def test_it_shrinks_to_its_tokens_and_its_capsules(gpu):
+    cache = gpu.buffer(50 * MiB, max_nbytes=GiB)
+    imported = torch.from_dlpack(cache.view(0, 5 * MiB))
+    cache.resize(1)
+    cache.shrink_to_fit()
+    assert reserved(gpu.place) == 6 * MiB
+    del imported
+    cache.shrink_to_fit()
+    assert reserved(gpu.place) == cache.page_size
+
+
+def test_a_model_sleeps_on_a_stream_behind_work_that_was_never_recorded(gpu):
+    layer, side, parking = torch.nn.Linear(2, 2, bias=False), gpu.new_stream(), gpu.new_stream()
+    buffer = memory.move(layer, gpu.place, tag="engine")
+    assert (layer.weight.is_cuda, layer.weight.data_ptr()) == (True, buffer.ptr)
+    buffer.sleep(to="pinned"), buffer.wake()  # torch's streams and the pinned pool are made now
+    with paused(side):
+        memset(buffer.ptr, 0, 16, side)
+        parked = memory.sleep("engine", to="pinned", stream=parking)
+        assert (parked.query(), allocated(gpu.place)) == (False, 0)
+    gpu.synchronize()
+    assert reserved(gpu.place) == 0
+    memory.wake("engine", stream=parking).synchronize()
+    assert layer.weight.detach().cpu().tolist() == [[0, 0], [0, 0]]
+
+
+def test_small_buffers_count_as_their_pages(gpu):
+    held = []
+    with memory.tag("tenant", limit=16 * MiB), pytest.raises(memory.OutOfMemoryError):
+        while True:
+            held.append(gpu.buffer(4096, max_nbytes=8 * MiB))
+    assert len(held) * held[0].page_size == reserved(gpu.place) == 16 * MiB
+
+
+def test_a_budget_leaves_torchs_cache_alone(gpu):
+    memory.tag("tenant", limit={"cuda": 4 * MiB})
+    _held = gpu.buffer(3 * MiB, tag="tenant", max_nbytes=GiB)
+    torch.empty(100 * MiB, dtype=torch.uint8, device="cuda")
+    before = torch.cuda.memory_reserved()
+    with pytest.raises(memory.OutOfMemoryError):
+        memory.alloc(gpu.place, MiB, tag="tenant")
+    assert torch.cuda.memory_reserved() == before
+
+
+@simulated
+@pytest.mark.parametrize("allowed", [False, True])
+def test_its_pages_can_be_registered_for_rdma_where_the_device_allows(gpu, allowed):
+    simulator.simulated_set_rdma(allowed)
+    try:
+        cache = gpu.buffer(1, max_nbytes=1)
+        assert call("simulated_is_for_rdma", cache.ptr) == allowed
+    finally:
+        simulator.simulated_set_rdma(True)

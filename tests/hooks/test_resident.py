@@ -335,3 +335,34 @@ def test_growth_keeps_its_data_under_a_hook_that_drops_mremaps_target(tmp_path):
         print((array[: 2**21] == numpy.arange(2**21)).all(), array[2**21 :].any())
     """
     assert child(code, env={"LD_PRELOAD": str(tmp_path / "hook.so")}) == "True False"
+
+
+CHURN = """
+        import random, resource
+        rng, kept = random.Random(0), [None] * 800
+        def churn(steps):
+            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+            for step in range(steps):
+                make = np.empty if step % 2 else np.zeros
+                kept[rng.randrange(800)] = array = make(int(2 ** rng.uniform(4, 22)), np.uint8)
+                array[::4096] = 1
+            return (resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before) * 4 * KiB / MiB
+        churn(15_000)
+"""
+
+
+def test_steady_churn_of_mixed_sizes_stops_faulting_pages_in():
+    """Its steps write 4.8 GiB."""
+    faulted, spare = run(
+        f"{CHURN}        churn(15_000), reserved() / memory.stat_peak('allocated', 'cpu')"
+    )
+    assert (faulted < 250, spare < 1.2) == (True, True), (faulted, spare)
+
+
+def test_what_churn_has_earned_ends_with_it():
+    code = f"""{CHURN}
+        kept.clear()
+        zeros = [np.zeros(MiB, np.uint8) for _ in range(250)]
+        eventually(lambda: rss() < 60), any(each.any() for each in zeros)
+    """
+    assert run(code, "idle_seconds=0.2") == (True, False)

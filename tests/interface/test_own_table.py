@@ -113,7 +113,8 @@ def test_a_slots_type_has_the_signature_of_its_plain_function(name):
     def described(function):
         return [(p.name, p.default) for p in inspect.signature(function).parameters.values()]
 
-    assert described(slots.WITH_KEYWORDS[name].__call__)[1:] == described(getattr(memory, name))
+    passed_on = [each for each in described(getattr(memory, name)) if each[0] != "reclaim"]
+    assert described(slots.WITH_KEYWORDS[name].__call__)[1:] == passed_on
 
 
 @pytest.mark.parametrize(

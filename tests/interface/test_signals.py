@@ -120,7 +120,7 @@ def test_a_scope_undoes_all_its_steps_whichever_fails_or_is_interrupted(ringing)
     assert isinstance(caught.value.__context__, ZeroDivisionError)
 
 
-def test_a_handlers_error_is_not_taken_for_a_drivers(sim, ringing, monkeypatch):
+def test_a_handlers_error_is_not_taken_for_a_drivers(whole_segments, sim, ringing, monkeypatch):
     backend = memory.get_backend(sim)
     free = backend.free
     monkeypatch.setattr(backend, "free", lambda *args: (ringing(), free(*args)))

@@ -1,5 +1,6 @@
 // src/os/: failures of the system, and the housekeeper.
 #include "check.hpp"
+#include "os/range_set.hpp"
 #include "os/shared_file.hpp"
 
 namespace {
@@ -69,9 +70,40 @@ void a_failure_is_reported_once() {
   REQUIRE(said.find("munmap failed") < said.find("fstat failed"));
 }
 
+void a_range_set_matches_a_set_of_numbers() {
+  std::mt19937 random(0);
+  RangeSet set;
+  bool has[64] = {};
+  for (int step = 0; step < 5000; ++step) {
+    Range range{random() % 64, 0};
+    range.to = std::min<u64>(range.from + random() % 12, 64);
+    u64 inside = std::count(has + range.from, has + range.to, true), listed = 0, gaps = 0;
+    for (Range run : set.within(range)) listed += std::count(has + run.from, has + run.to, true);
+    for (Range gap : set.gaps(range)) gaps += std::count(has + gap.from, has + gap.to, false);
+    REQUIRE(set.size_within(range) == inside && listed == inside && gaps == range.size() - inside);
+    bool adds = random() % 2;
+    adds ? set.add(range) : set.remove(range);
+    std::fill(has + range.from, has + range.to, adds);
+    u64 runs = has[0];
+    for (int at = 1; at < 64; ++at) runs += has[at] && !has[at - 1];
+    REQUIRE(set.count() == runs && set.size() == u64(std::count(has, has + 64, true)));
+  }
+}
+
+void sizes_round_as_printf_does() {
+  for (u64 n = KiB; n < MiB; n += 8) {
+    char text[32];
+    std::snprintf(text, sizeof text, "%.2f KiB", double(n) / KiB);
+    REQUIRE(format_size(n) == text);
+  }
+  REQUIRE(format_size(UNLIMITED) == "16.00 EiB" && format_size(3 * GiB / 2) == "1.50 GiB");
+}
+
 }  // namespace
 
 int main() {
+  a_range_set_matches_a_set_of_numbers();
+  sizes_round_as_printf_does();
   a_failure_is_reported_once();
   chores_share_one_thread_that_ends_with_them();
   no_wake_is_lost_as_the_thread_ends();

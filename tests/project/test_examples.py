@@ -27,8 +27,8 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize(
     ("example", "devices", "text"),
     [
-        ("framework_core.py", "0", "room for 77 of 512 positions"),
-        ("framework_core.py", "1", "sim:0"),
+        ("framework_core.py", "0", "Idle, cpu holds: weights 12.80 MiB, tenant 0 B"),
+        ("framework_core.py", "1", "sleeps, sim:0 holds: weights 0 B, tenant 0 B"),
         ("overlap.py", "0", "total 18790481920, expected 18790481920"),
         ("overlap.py", "1", "sim:0: total 18790481920"),
         ("opaque_backend.py", "0", "toy passes all"),
@@ -39,6 +39,11 @@ def test_an_example_runs(example, devices, text):
     assert (result.returncode, text in result.stdout) == (0, True), result.stdout + result.stderr
 
 
-def test_the_example_sizes_its_cache_by_headroom():
-    result = python(ROOT / "examples/framework_core.py", env={"DEVICE_MEMORY_LIMIT": "15MiB"})
-    assert 77 <= int(re.search(r"room for 77 of (\d+) positions", result.stdout)[1]) < 512
+def test_the_servers_answers_do_not_depend_on_its_budget():
+    def serve(*budget):
+        output = python(ROOT / "examples/framework_core.py", *budget, loaded="torch").stdout
+        return int(re.search(r"(\d+) preemptions", output)[1]), re.findall("tokens: .*", output)
+
+    tight, ample = serve(), serve("--budget", "1GiB")
+    assert (tight[0] > 0, ample[0], len(ample[1])) == (True, 0, 8)
+    assert tight[1] == ample[1]

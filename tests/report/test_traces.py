@@ -115,6 +115,18 @@ def test_replay_tells_fragmentation_from_capacity(command):
     assert "fits in 4.00 MiB" in command("replay", "--capacity", "4MiB", "--strategy", "direct")
 
 
+def test_a_cuda_snapshot_is_replayed_as_torch_runs_it_unless_told_otherwise(command):
+    events = []
+    for size in (1, 2, 3):  # a free segment is of no use to a larger request
+        events += [event("alloc", size, size * GiB), event("free_completed", size, size * GiB)]
+    snapshot = {"segments": [], "device_traces": [[*events, event("alloc", 9, 2 * MiB)]]}
+    (torchs,) = command("replay", "--json", snapshot=snapshot)
+    (ours,) = command("replay", "--json", "--strategy", "pool")
+    assert (torchs["strategy"], torchs["peak_reserved"]) == ("torch", 6 * GiB)
+    assert ours["peak_reserved"] == 3 * GiB
+    assert "fits in 3.00 GiB" in command("replay", "--capacity", "3GiB")  # by emptying its cache
+
+
 def test_replay_reserves_what_the_device_did(sim, command, path):
     with memory.record() as trace:
         held = {}

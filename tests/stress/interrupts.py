@@ -44,6 +44,25 @@ def free_a_range():
     memory.Buffer("sim", 100, max_nbytes=MiB)
 
 
+def change_pages():
+    arena = memory.Buffer("sim", MiB, sparse=True, stream=SIDE)
+    arena.commit(0, 8 * arena.page_size)
+    SIDE.launch(int)
+    arena.decommit(arena.page_size, arena.page_size)
+
+
+def sleep_and_wake():
+    """However it is cut short, the contents are there after a wake."""
+    cache = memory.Buffer("sim", 3, max_nbytes=MiB)
+    memory.copy(cache, b"abc")
+    try:
+        cache.sleep()
+        cache.wake()
+    finally:
+        cache.wake()
+        assert bytes(cache.view()) == b"abc"
+
+
 def drop_a_stream():
     memory.alloc("sim", 100, stream=device_contexts.get("sim").new_stream())
 
@@ -84,7 +103,7 @@ WORK = {
         for each in (
             *(free_behind_a_stream, free_with_a_callback, free_a_segment, free_a_range),
             *(free_an_exported_pinned_block, drop_a_stream, copy_and_wait, be_refused),
-            *(install, install_for_loaders),
+            *(change_pages, sleep_and_wake, install, install_for_loaders),
         )
     },
     "tag": entering(lambda: memory.tag("step")),

@@ -8,6 +8,7 @@ import collections
 import contextlib
 import faulthandler
 import gc
+import mmap
 import os
 import random
 import sys
@@ -24,6 +25,7 @@ import device_contexts
 import memory
 
 THREADS, PLACES = 8, ("cpu", "pinned", "sim:0")
+PAGE = mmap.PAGESIZE
 EDGE = 64  # the bytes at each end of a block that carry its pattern; small ones are filled whole
 
 
@@ -55,6 +57,10 @@ class Worker:
         self.rng, self.passed_on, self.live = random.Random(seed), passed_on, []
         self.stream = device_contexts.get("sim:0").new_stream()
         self.done = self.refused = 0
+        self.tag, self.marks = f"worker {seed}", {}  # of the arenas' pages, by place and offset
+        self.arenas = [
+            memory.Buffer(place, 64 * PAGE, sparse=True, tag=self.tag) for place in ("cpu", "sim:0")
+        ]
 
     def run(self, count):
         operations = (
@@ -65,8 +71,10 @@ class Worker:
             self.grow,
             self.sleep,
             self.queue,
+            self.shrink,
+            self.page,
         )
-        weights = (430, 430, 80, 25, 30, 4, 1)
+        weights = (430, 430, 80, 25, 30, 4, 1, 10, 15)
         while self.done < count:
             for operation in self.rng.choices(operations, weights, k=min(1000, count - self.done)):
                 self.done += 1
@@ -76,6 +84,8 @@ class Worker:
                     self.refused += 1
         while self.live:
             self.free()
+        self.arenas.clear()
+        self.marks.clear()
 
     def rebalance(self):
         (self.free if self.live else self.allocate)()
@@ -140,6 +150,24 @@ class Worker:
             nbytes = marked.holder.nbytes
             marked.holder.resize(nbytes + more, refcheck=False)
             marked.holder.resize(nbytes, refcheck=False)
+
+    def shrink(self):
+        self.live.append(marked := self.pick())
+        if isinstance(marked.holder, memory.Buffer):
+            marked.holder.shrink_to_fit()
+
+    def page(self):
+        """A page of an arena comes or goes, or all of them sleep. A refused wake is tried again."""
+        memory.wake(self.tag)
+        arena, offset = self.rng.choice(self.arenas), self.rng.randrange(64) * PAGE
+        if (marked := self.marks.pop((arena.place, offset), None)) is not None:
+            marked.check()
+            arena.decommit(offset, PAGE)
+        elif self.rng.random() < 0.02:
+            memory.sleep(self.tag, to="pinned")
+        else:
+            arena.commit(offset, PAGE, reclaim=self.rng.random() < 0.5)
+            self.marks[arena.place, offset] = Marked(arena.tensor(None, PAGE, offset), self.rng)
 
     def sleep(self):
         able = [at for at, each in enumerate(self.live) if getattr(each.holder, "max_nbytes", None)]

@@ -186,7 +186,7 @@ cdef extern from "pool/resize.hpp" namespace "dm" nogil:
     Block* adopt_pages(Pool&, u64 address, u64 size, u64 nbytes, u64 rounding)
     cbool is_admitted(Pool&, u64 nbytes, Block* old)
     cbool is_refused_by(Ledger&, Tag*, u64 nbytes, Block* old)
-    Refusal refuse(Pool&, u64 nbytes, u64 device_free, Block* old, Refused) except +
+    void refuse(Pool&, u64 nbytes, u64 device_free, Block* old, Refused) except +
     void make_pending(Block*)
     void make_live_again(Block*)
     void free_block(Block*)

@@ -13,7 +13,7 @@
 
 namespace sim {
 
-constexpr u64 SPACE = u64{1} << 43;  // of device addresses, and of the file. Neither is reused.
+constexpr u64 SPACE = u64{1} << 44;  // of device addresses, and of the file. Neither is reused.
 inline bool are_peers = true, has_rdma = true;
 inline int file = -1;
 inline char* file_bytes = nullptr;

@@ -2,7 +2,7 @@
 
 namespace dm {
 
-Block* take_any_gap(Pool& pool, const Request& r) {
+Block* take_any_gap(Pool& pool, Request& r) {
   for (SizeClass size_class : {LARGE, SMALL}) {
     Heap& heap = pool.heaps[size_class];
     for (u64 seen = 0;; seen += Bins::LOOK_AT) {
@@ -13,7 +13,11 @@ Block* take_any_gap(Pool& pool, const Request& r) {
       if (!more || seen > heap.cached.count() + heap.unused.count()) break;
     }
   }
-  return nullptr;
+  if (!pool.page_size || pool.has_host_pages()) return nullptr;
+  // What is left of the other class's last page may make up the difference.
+  r.size_class = r.size_class == LARGE ? SMALL : LARGE;
+  r.is_tight = true;
+  return grow_by_pages(pool, r);
 }
 
 }  // namespace dm

@@ -13,7 +13,7 @@ enum class Reach {
 };
 
 // A search looks at a few blocks of the request's own bin, so this repeats it for all of them.
-Block* take_any_gap(Pool& pool, const Request& r);
+Block* take_any_gap(Pool& pool, Request& r);
 
 // Null if a limit refuses, or there is no room within reach.
 inline Block* take_block(Pool& pool, Request& r, Reach reach) {
