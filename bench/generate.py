@@ -44,6 +44,7 @@ def turn(model, cache, ids):
 
 
 def measure(model, batch, tokens, turns):
+    """Our times for a step, theirs, and the most memory that we took."""
     makers = BufferCache(model.config, tag="kv"), DynamicCache(config=model.config)
     caches = [filled(cache, model, batch, tokens) for cache in makers]
     ids, times = (
@@ -63,25 +64,30 @@ def measure(model, batch, tokens, turns):
         del held
     if not torch.equal(*ids):
         sys.exit("the two caches gave different tokens")
-    return Row("", times[1][1:], "", times[0][1:], None), worst
+    return times[0][1:], times[1][1:], worst
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=15)
+    parser.add_argument("--short", action="store_true", help="the short contexts alone")
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
     memory.init()
     table = []
-    for name, batch, tokens, least in CASES:
+    for name, batch, tokens, least in CASES[-2:] if arguments.short else CASES:
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        row, worst = measure(model.to(arguments.device), batch, tokens, arguments.turns)
-        speed = "{:.2f} ({:.2f} to {:.2f})".format(row.ratio, *row.interval)
+        # A short context stays short, by starting anew.
+        starts = [arguments.turns] if tokens > 100 else [4] * arguments.turns
+        runs = [measure(model.to(arguments.device), batch, tokens, turns) for turns in starts]
+        theirs, ours = ([each for run in runs for each in run[side]] for side in (1, 0))
+        row, worst = Row("", theirs, "", ours, None), max(run[2] for run in runs)
+        speed = "{:.3f} ({:.3f} to {:.3f})".format(row.ratio, *row.interval)
         table.append(
             (
                 f"{name.partition('/')[2]}, batch {batch}, from {tokens:,} tokens",
                 f"{statistics.median(row.our_times) * 1000:.0f} ms",
-                marked(speed, round(row.ratio, 2) >= least),
+                marked(speed, row.ratio >= least),
                 f"≥ {least}",
                 marked(f"{worst:.3f}", worst <= 1.05),
             )

@@ -56,6 +56,15 @@ class BufferLayer(DynamicLayer):
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> Pair:
+        if _may_write():
+            key_rows, value_rows = self._rows
+            if (
+                key_rows
+                and key_rows.takes_next(self.keys, key_states)
+                and value_rows
+                and value_rows.takes_next(self.values, value_states)
+            ):
+                return self._keep(key_rows.append(key_states), value_rows.append(value_states), 1)
         if not self._can_write_in_place(key_states, value_states):
             self._rows = (None, None)
             return super().update(key_states, value_states, *args, **kwargs)
@@ -69,8 +78,7 @@ class BufferLayer(DynamicLayer):
         return keys, values
 
     def _can_write_in_place(self, keys: torch.Tensor, values: torch.Tensor) -> bool:
-        """A graph and a backward pass both count on tensors that are never written again."""
-        if torch.compiler.is_compiling() or torch.is_grad_enabled():
+        if not _may_write():
             return False
         for new, held in ((keys, self.keys), (values, self.values)):
             if type(new) is not torch.Tensor or new.ndim != 4 or new.is_meta or not new.numel():
@@ -145,6 +153,8 @@ class BufferWindowLayer(BufferLayer, DynamicSlidingWindowLayer):
         if getattr(self, "record_past", False):  # for a crop that is to come
             self.keys, self.values = keys, values
             return keys[:, :, -past - added :], values[:, :, -past - added :]
+        if keys.shape[2] <= past:
+            return super()._keep(keys, values, added)
         self.keys, self.values = keys[:, :, -past:], values[:, :, -past:]
         return keys, values
 
@@ -153,6 +163,11 @@ _IN_PLACE: dict[type, type[BufferLayer]] = {
     DynamicLayer: BufferLayer,
     DynamicSlidingWindowLayer: BufferWindowLayer,
 }
+
+
+def _may_write() -> bool:
+    """A graph and a backward pass both count on tensors that are never written again."""
+    return not (torch.compiler.is_compiling() or torch.is_grad_enabled())
 
 
 def _without_tokens(tensor: torch.Tensor) -> tuple[int, ...]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import mmap
+import weakref
 
 import torch
 
@@ -25,6 +26,7 @@ class TokenRows:
     ) -> None:
         batch, heads, _, width = like.shape
         self._dims, self._dtype = (batch, heads, width), like.dtype
+        self._token_shape = batch, heads, 1, width
         self._rows = batch * heads if place.is_host else 1
         self._token_bytes = batch * heads * width * like.element_size() // self._rows  # in a row
         self._ready = self._end = 0  # the tokens that have pages, and those that were written
@@ -100,5 +102,25 @@ class TokenRows:
         if found is None:
             self._whole.narrow(2, 0, length).copy_(held)
         self._whole.narrow(2, start + length, tokens - length).copy_(new)
-        self._end = start + tokens
-        return self._whole.narrow(2, start, tokens)
+        return self._give(start, tokens)
+
+    def takes_next(self, held: torch.Tensor | None, new: torch.Tensor) -> bool:
+        """The usual step: one more token behind what it gave last, on a page that it has."""
+        return (
+            held is not None
+            and held is self._last()
+            and self._end < self._ready
+            and type(new) is torch.Tensor
+            and new.shape == self._token_shape
+            and new.dtype is self._dtype
+        )
+
+    def append(self, new: torch.Tensor) -> torch.Tensor:
+        """After `takes_next`."""
+        self._whole.narrow(2, self._end, 1).copy_(new)
+        return self._give(self._start, self._end + 1 - self._start)
+
+    def _give(self, start: int, tokens: int) -> torch.Tensor:
+        self._start, self._end = start, start + tokens
+        self._last = weakref.ref(given := self._whole.narrow(2, start, tokens))
+        return given
