@@ -108,7 +108,8 @@ stress: $(VENV)/built $(VENV)/extra-test
 	$(STRESS)/shared_blocks.py --seconds 120
 	$(STRESS)/loader_kills.py --kills 1000
 	HYPOTHESIS_PROFILE=long $(BIN)/python -m pytest -q tests/project/test_fuzz.py tests/allocators/test_failures.py \
-		tests/allocators/test_pool_model.py tests/interface/test_differential.py
+		tests/allocators/test_pool_model.py tests/interface/test_differential.py \
+		tests/services/test_sparse.py tests/services/test_headroom.py
 	.ci/sanitize $(BIN)/python
 
 stress-short: $(VENV)/built $(VENV)/extra-test
@@ -117,7 +118,8 @@ stress-short: $(VENV)/built $(VENV)/extra-test
 	$(STRESS)/shared_blocks.py --seconds 15
 	$(STRESS)/loader_kills.py --kills 250
 	.ci/sanitize $(BIN)/python tests/interface/test_handles.py tests/backends/test_streams.py tests/allocators/test_debug.py \
-		tests/shared/test_shared.py tests/allocators/test_pool_model.py
+		tests/shared/test_shared.py tests/allocators/test_pool_model.py tests/services/test_sparse.py \
+		tests/allocators/test_device_pages.py
 
 # The wheel has ready shims for the torch of the two environments, and of any in TORCH_PYTHONS.
 dist: $(VENV)/built $(VENV)/extra-dev $(CUDA_VENV)/base
