@@ -3,7 +3,7 @@
 from typing import Any, Unpack
 
 from memory._errors import NotInitializedError
-from memory._first_use import first_use
+from memory._forks import no_fork
 from memory.interface.options import InitOptions
 from memory.interface.table import table_lock, utils
 
@@ -17,7 +17,7 @@ def init(**options: Unpack[InitOptions]) -> None:
     """
     with table_lock():
         if not utils.initialized:
-            with first_use():
+            with no_fork():
                 from memory.bootstrap import standard_methods
 
             utils.init(standard_methods(options))
@@ -39,7 +39,7 @@ def init_unasked(**options: Any) -> None:
     """For a program that has not asked for it yet, and whose own `init` must still succeed."""
     with table_lock():
         if not utils.initialized:
-            with first_use():
+            with no_fork():
                 from memory.bootstrap import standard_methods
 
             utils.init(standard_methods(options, unasked=True))

@@ -6,7 +6,7 @@ import atexit
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from memory._first_use import first_use
+from memory._forks import no_fork
 from memory._native.handles import Allocation
 from memory._native.ledger import past_soft_limit
 from memory._native.router import Router
@@ -126,7 +126,7 @@ class _Features:
         devices: bool = False,
         loaders: bool = False,
     ) -> WithBlock:
-        with first_use():
+        with no_fork():
             from memory.hooks.installation import Hooks
 
         with table_lock():
@@ -138,13 +138,13 @@ class _Features:
             self.hooks.uninstall()
 
     def record(self, *, stacks: bool = False, max_events: int = 1_000_000) -> Trace:
-        with first_use():
+        with no_fork():
             from memory.recording.traces import Recording
 
         return Recording(self._arenas, stacks=stacks, max_events=max_events)
 
     def snapshot(self) -> dict[str, Any]:
-        with first_use():
+        with no_fork():
             from memory.recording.traces import snapshot
 
         return snapshot(self._arenas.opened())
@@ -152,7 +152,7 @@ class _Features:
     def apply_job_options(self, levels: list[str]) -> None:
         options = self._arenas.options
         if self.job is None and (options.job or levels):
-            with first_use():
+            with no_fork():
                 from memory.job.membership import TableJob
 
             self.job = TableJob(lambda: self._arenas.get(CPU).backend.usage(0).total)
@@ -161,14 +161,14 @@ class _Features:
 
 
 def _prometheus_collector() -> Any:
-    with first_use():
+    with no_fork():
         from memory.ext.prometheus import Collector
 
     return Collector()
 
 
 def _open_shared() -> Backend:
-    with first_use():
+    with no_fork():
         from memory.shared import reductions
         from memory.shared.place import SharedBackend
 
@@ -177,14 +177,14 @@ def _open_shared() -> Backend:
 
 
 def _loader_switch() -> Callable[[bool], None]:
-    with first_use():
+    with no_fork():
         from memory.loader.workers import switch
 
     return switch
 
 
 def _job_stats() -> JobStats:
-    with first_use():
+    with no_fork():
         from memory.job.figures import job_stats
 
     return job_stats()

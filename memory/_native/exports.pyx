@@ -14,7 +14,7 @@ from memory._native.tensors cimport (
 )
 
 from memory import _torch_private
-from memory._first_use import first_use
+from memory._forks import no_fork
 
 
 @cython.final
@@ -82,7 +82,7 @@ cdef int prepare_export(Lease lease) except -1:
     cdef Source source = lease.source
     if not source.has_exported:
         import_torch()
-        with first_use():
+        with no_fork():
             from memory._native import compiled_aliases
         compiled_aliases.enable()
         if source.device.type != NO_DEVICE and shim() != NULL:

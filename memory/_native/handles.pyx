@@ -25,7 +25,7 @@ from memory._native.tensors cimport (
 import weakref
 
 from memory._errors import FreedError, InvalidTypeError, InvalidValueError, UnsupportedError
-from memory._first_use import first_use
+from memory._forks import no_fork
 
 cdef extern from "Python.h":
     Py_ssize_t references "Py_REFCNT"(PyObject*)
@@ -138,7 +138,7 @@ cdef class Handle:
 
         Launch the kernel on the current stream, which is put behind earlier work on the block.
         """
-        with first_use():
+        with no_fork():
             from memory.services.copying import span_of as describe
 
         cdef Lease lease = self.live()
@@ -240,7 +240,7 @@ cdef class Allocation(Handle):
         It keeps `source` until the last holder has gone and no stream uses the bytes, and then
         calls `on_free()`. No counter or limit sees it. Example: `Allocation.wrap(bytearray(64))`.
         """
-        with first_use():
+        with no_fork():
             from memory.services.wrapping import wrap
 
         return wrap(source, on_free)

@@ -348,9 +348,9 @@ cdef class Departure:
             call_quietly(self.lease.owner.end_departure, (self.number,))
 
 
-def paged_ranges():
-    """Those of all live blocks."""
-    return [(<Lease>lease).owner for lease in paged_leases()]
+def paged_blocks():
+    """A handle on each live block that has a PagedRange as its owner."""
+    return [(<Lease>lease).owner.block() for lease in paged_leases()]
 
 
 def unwritten_host_pages():
@@ -358,8 +358,9 @@ def unwritten_host_pages():
     cdef vector[core.Range] runs
     cdef PagedRange each
     cdef u64 result
-    for each in paged_ranges():
-        if not each.lease().source.stream_ordered:
+    for lease in paged_leases():
+        each = (<Lease>lease).owner
+        if not (<Lease>lease).source.stream_ordered:
             for run in each.held.within(between(0, each.size)):
                 runs.push_back(between(each.address + run.start, each.address + run.end))
     with nogil:
@@ -369,7 +370,8 @@ def unwritten_host_pages():
 
 def forget_other_threads():
     cdef PagedRange each
-    for each in paged_ranges():
+    for lease in paged_leases():
+        each = (<Lease>lease).owner
         if each.busy != PyThread_get_thread_ident():
             each.busy = 0
 

@@ -18,7 +18,7 @@ import sys
 
 from memory import _torch_private
 from memory._errors import BackendError
-from memory._first_use import first_use
+from memory._forks import no_fork
 
 # From DLPack 1.x: DLTensor, and the start of DLPackExchangeAPI.
 cdef struct DLTensor:
@@ -53,7 +53,7 @@ cdef object import_torch():
     global private, increment_version, storage_address, storage_uses
     cdef ExchangeApi* api
     if torch_module is None:
-        with first_use():
+        with no_fork():
             import torch
         capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
         if PyCapsule_IsValid(capsule, "dlpack_exchange_api"):
@@ -139,7 +139,7 @@ cdef TensorApi* shim() except? NULL:
     cdef u64 address
     if not shim_tried:
         import_torch()
-        with first_use():
+        with no_fork():
             from memory._shims.shim import tensor_table
         try:
             address = tensor_table()

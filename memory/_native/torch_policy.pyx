@@ -18,6 +18,7 @@ cdef enum:
     GRANULE = 2 << 20
     LARGEST_MEDIUM = (10 << 20) - 1
     MEDIUM_SEGMENT = 20 << 20
+    OUTSIDE = 0  # the pool of pages that are not torch's
 
 cdef struct Block:
     u64 size, requested, segment, pool
@@ -46,13 +47,16 @@ cdef class TorchPolicy:
         """The address of a block of 1 byte or more, or None."""
         cdef u64 size = round_up(nbytes, UNIT), address
         cdef bint is_small = size <= LARGEST_SMALL
-        cdef u64 pool = 2 * self.streams.setdefault(stream, len(self.streams)) + is_small
+        cdef u64 pool = 2 * self.streams.setdefault(stream, len(self.streams) + 1) + is_small
         cdef ordered_set[Fit].iterator fit = self.free_blocks[pool].lower_bound(Fit(size, 0))
         if fit != self.free_blocks[pool].end():
             address = dereference(fit).second
             self.free_blocks[pool].erase(fit)
-        elif not (address := self.add_segment(size, pool)):
-            return None
+        else:
+            is_medium = not is_small and size <= LARGEST_MEDIUM
+            address = self.add_segment(MEDIUM_SEGMENT if is_medium else size, pool)
+            if not address:
+                return None
         cdef Block* block = &self.blocks[address]
         cdef u64 rest = block.size - size
         if rest > (0 if is_small else LARGEST_SMALL):
@@ -63,9 +67,18 @@ cdef class TorchPolicy:
         self.allocated += nbytes
         return address
 
+    def allocate_outside(self, u64 nbytes):
+        """Likewise, for whole pages of the device that go back to it at their free."""
+        cdef u64 address = self.add_segment(nbytes, OUTSIDE)
+        if not address:
+            return None
+        self.blocks[address].requested = nbytes
+        self.allocated += nbytes
+        return address
+
     cdef u64 add_segment(self, u64 size, u64 pool) except? 0:
         cdef u64 address = self.top
-        size = MEDIUM_SEGMENT if LARGEST_SMALL < size <= LARGEST_MEDIUM else round_up(size, GRANULE)
+        size = round_up(size, GRANULE)
         if size > self.capacity - self.reserved:
             self.release_free_segments()
         if size > self.capacity - self.reserved:
@@ -93,6 +106,10 @@ cdef class TorchPolicy:
         cdef Position at = self.blocks.find(address), other = at
         cdef Block block = dereference(at).second
         self.allocated -= block.requested
+        if block.pool == OUTSIDE:
+            self.reserved -= block.size
+            self.blocks.erase(at)
+            return
         preincrement(other)
         if other != self.blocks.end() and self.merges(other, block):
             block.size += self.take_out(other)

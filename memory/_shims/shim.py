@@ -19,7 +19,7 @@ import torch
 
 from memory import _torch_private
 from memory._errors import BackendError
-from memory._first_use import first_use
+from memory._forks import no_fork
 from memory._shims import trusted_files
 from memory._shims.toolkits import tracker_flags
 
@@ -71,7 +71,7 @@ def build(shim: Shim = ALLOCATOR) -> Path:
     for folder in trusted_files.folders_to_search(path.parent):
         if _is_usable(folder / path.name):
             return folder / path.name
-    with first_use():
+    with no_fork():
         import filelock
 
     try:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, cast
 import attrs
 
 from memory._errors import BackendError, InvalidTypeError, PlaceError
-from memory._first_use import first_use
+from memory._forks import no_fork
 from memory._native.dispatch import CurrentPlace
 from memory._native.signals import Undo, is_interrupt
 from memory.backends.host import CpuBackend, PinnedBackend, locks_pages
@@ -253,7 +253,7 @@ def _open(kind: str) -> Backend:
         return backend
     if kind in kinds.HOST:
         raise PlaceError(f"the place {kind!r} needs the table of memory.init()")
-    with first_use():
+    with no_fork():
         from memory.backends.cuda_device import CudaBackend
         from memory.backends.torch_device import TorchBackend
         from memory.backends.vendors import VENDORS, private_use_vendor

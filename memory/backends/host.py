@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from memory._first_use import first_use
+from memory._forks import no_fork
 from memory._native.operands import move_bytes
 from memory._native.signals import Ignoring
 from memory._native.system import HostRange, container_limits, trim_malloc
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 def reserve_host_range(nbytes: int, huge_pages: str, readable_holes: bool) -> HostReservation:
-    with first_use():
+    with no_fork():
         from memory._native.pages import HostReservation  # which another allocator's table spares
 
     return HostReservation(huge_pages, nbytes, readable_holes)
@@ -87,7 +87,7 @@ class HostBackend(Backend):
         move_bytes(dst.address, src.address, src.nbytes)
 
     def usage(self, index: int) -> Usage:
-        with first_use():
+        with no_fork():
             import psutil
 
         host = psutil.virtual_memory()
@@ -111,7 +111,7 @@ class CpuBackend(HostBackend):
         return handle.address
 
     def _page_source(self, cached: bool) -> Pages | None:
-        with first_use():
+        with no_fork():
             from memory._native.pages import HostPages
 
         return HostPages(self._huge_pages) if cached else None
@@ -120,7 +120,7 @@ class CpuBackend(HostBackend):
         return reserve_host_range(nbytes, self._huge_pages, readable_holes=True)
 
     def resident_bytes(self) -> int:
-        with first_use():
+        with no_fork():
             import psutil
 
         return int(psutil.Process().memory_info().rss)

@@ -15,7 +15,7 @@ from typing import Any
 import attrs
 
 from memory._errors import BackendError, InvalidTypeError
-from memory._first_use import RLock
+from memory._forks import RLock
 from memory._native.signals import Ignoring
 from memory.backends import pending
 from memory.interface.backend import Backend

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from memory import _torch_private
-from memory._first_use import first_use
+from memory._forks import no_fork
 from memory._native.devices import CurrentStream, RawStream
 from memory._native.signals import Undo
 from memory._native.tensors import has_shim
@@ -70,7 +70,7 @@ class TorchBackend(Backend):
         if nbytes >= 2**63:  # by rounding
             raise MemoryError(f"torch cannot be asked for {nbytes} bytes")
         self._load_shim()
-        with first_use():
+        with no_fork():
             from memory._native.pool import Untracked  # a table of another allocator does without
 
         with Untracked():

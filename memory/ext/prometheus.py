@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from memory._errors import StateError, UnsupportedError
-from memory._first_use import first_use
+from memory._forks import no_fork
 from memory._native.signals import Ignoring
 from memory.allocators.facade import standard_facade
 from memory.interface.functions import job_stats, stats, tag_stats
@@ -42,7 +42,7 @@ _Rows = list[tuple[list[str], int | None]]
 class Collector:
     def __init__(self) -> None:
         try:
-            with first_use():
+            with no_fork():
                 from prometheus_client import core
         except ImportError:
             raise UnsupportedError(

@@ -11,7 +11,7 @@ from typing import Any
 
 from memory import _torch_private
 from memory._errors import UnsupportedError
-from memory._first_use import first_use
+from memory._forks import no_fork
 from memory._native import hooks as native
 from memory._native.record import Capture
 from memory._native.signals import is_interrupt
@@ -36,7 +36,7 @@ class DeviceTensors:
 
     def prepare(self) -> None:
         """Raises if it cannot be done. With no such device there is nothing to do."""
-        with first_use():
+        with no_fork():
             from memory._shims import shim
 
         for kind in (kind for kind in kinds.BUILT_IN if kind not in kinds.HOST):
@@ -90,7 +90,7 @@ class DeviceTensors:
 
 @functools.cache
 def _attach() -> None:
-    with first_use():
+    with no_fork():
         from memory._shims import shim
 
     attach = shim.load(shim.TRACKER).dm_attach

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from memory import _patches
 from memory._errors import BackendError, InvalidTypeError, StateError
-from memory._first_use import first_use
+from memory._forks import no_fork
 from memory._native import hooks as native
 from memory._native.pool import Pool
 from memory._native.signals import enter_open_scope
@@ -128,7 +128,7 @@ def route(pool: Pool | None, packages: Collection[str]) -> None:
 @functools.cache
 def _register_with_torch() -> int:
     """Gives the address of our c10::Allocator."""
-    with first_use():
+    with no_fork():
         from memory._shims import shim
 
     register = shim.load().dm_register
@@ -152,7 +152,7 @@ def _new_storage(original: Any, cls: type, /, *args: Any, **options: Any) -> Any
 
 @functools.cache
 def _register_with_numpy() -> None:
-    with first_use():
+    with no_fork():
         from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 
     native.wrap_numpy_default(_multiarray_umath._ARRAY_API, _multiarray_umath._get_madvise_hugepage)

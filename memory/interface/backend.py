@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol, Self
 import attrs
 
 from memory._errors import InvalidTypeError, InvalidValueError, UnsupportedError
-from memory._first_use import first_use
+from memory._forks import no_fork
 from memory._native.dispatch import ThreadIndex
 from memory._native.operands import memory_at
 from memory._native.signals import Undo
@@ -56,7 +56,7 @@ class Span:
         view = memory_at(self.address, self.nbytes)
         if self.holder is None:
             return view
-        with first_use():
+        with no_fork():
             import ctypes
 
         array = (ctypes.c_char * self.nbytes).from_buffer(view)

@@ -70,9 +70,10 @@ class Buffer(BufferBase):
             return
         block, self._reservation = functions.reserve_buffer(place, self._max_nbytes, stream, tag)
         self._take_over(block)
-        self._reservation.attach(self, sparse)
+        self._lease().sparse = sparse
         self._holes = self._reservation if sparse else None
         self.resize(nbytes)
+        self._reservation.attach(self)
 
     @classmethod
     def _around(cls, block: Allocation, tag: str | None) -> Buffer:

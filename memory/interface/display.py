@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from memory._first_use import first_use
+from memory._forks import no_fork
 from memory.interface.place import Place
 from memory.interface.sizes import format_size
 
@@ -44,7 +44,7 @@ def _text(value: object, is_size: bool) -> str:
 
 
 def escape(text: str) -> str:
-    with first_use():
+    with no_fork():
         import html  # late, for its table of entities
 
     return html.escape(text)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from memory._errors import UnsupportedError
-from memory._first_use import first_use
+from memory._forks import no_fork
 from memory._native.checks import check_size
 from memory._native.handles import Allocation
 from memory.interface.place import Place
@@ -53,7 +53,7 @@ def _without_unknown_keywords(name: str, slot: Slot) -> Slot:
 
 
 def _alloc(slot: Slot) -> Slot:
-    with first_use():
+    with no_fork():
         from memory.services.wrapping import as_block
 
     def alloc(place: Any, nbytes: int, *, stream: Any = None, tag: Any = None) -> Allocation:

@@ -7,7 +7,7 @@ from typing import Any
 
 from memory import _torch_private
 from memory._errors import PlaceError
-from memory._first_use import first_use
+from memory._forks import no_fork
 
 HOST = ("cpu", "pinned", "shared")
 BUILT_IN = (*HOST, "sim", "cuda", "xpu", "mps")
@@ -21,7 +21,7 @@ registered: dict[str, Any] = {}
 @functools.cache
 def entry_points() -> dict[str, Callable[[], Any]]:
     """A loader for each installed back end. Read late, because the scan is slow."""
-    with first_use():
+    with no_fork():
         from importlib import metadata
 
     return {point.name: point.load for point in metadata.entry_points(group=ENTRY_POINT_GROUP)}

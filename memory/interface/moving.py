@@ -11,6 +11,7 @@ import attrs
 
 from memory import _torch_private
 from memory._errors import InvalidTypeError, UnsupportedError
+from memory._native.operands import locate
 from memory.interface import functions
 from memory.interface.buffer import Buffer
 from memory.interface.signals import restarted
@@ -118,6 +119,11 @@ def _with_aliases(tensors: list[torch.Tensor]) -> list[_Aliases]:
             raise UnsupportedError(
                 f"move takes dense tensors that have memory, got a {type(tensor).__name__} of "
                 f"{tensor.dtype} with layout {tensor.layout} on {tensor.device}"
+            )
+        if (lease := locate(tensor)) is not None and lease.sparse:
+            raise UnsupportedError(
+                f"a tensor of shape {tuple(tensor.shape)} lies on a sparse Buffer, as those of a "
+                "BufferCache can, so its aliases have holes; move its clone()"
             )
         by_storage[storage][id(tensor)] = tensor
     for each in gc.get_objects():

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, NoReturn, ParamSpec, TypeVar
 import attrs
 
 from memory._errors import InvalidTypeError, NotInitializedError, UnsupportedError
-from memory._first_use import first_use
+from memory._forks import no_fork
 from memory._native.signals import Undo
 from memory.interface.fitting import Slot, fitted
 from memory.interface.signals import Scope, restarted
@@ -42,7 +42,7 @@ def _with_defaults(methods: MemoryMethods | None) -> dict[str, Slot]:
     given = {name: slot for name in SLOTS if (slot := getattr(methods, name, None)) is not None}
     if methods is None or len(given) in (0, len(SLOTS)):
         return given
-    with first_use():
+    with no_fork():
         from memory.services.defaults import derived_from
 
     return derived_from(methods) | given

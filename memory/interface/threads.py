@@ -7,7 +7,7 @@ from contextvars import ContextVar, copy_context
 from typing import TypeVar
 
 from memory._errors import InvalidTypeError
-from memory._first_use import RLock, after_fork, before_fork
+from memory._forks import RLock, after_fork, before_fork
 from memory.interface.signals import destructor
 
 T = TypeVar("T")

@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Iterator
 from _device_memory import ROOT
 from memory import _lifecycle
 from memory._errors import BackendError, Error, NotInitializedError, UnsupportedError
-from memory._first_use import first_use
+from memory._forks import no_fork
 from memory._importing import when_imported
 from memory._native import job as native
 from memory._native.signals import Ignoring
@@ -59,7 +59,7 @@ def join() -> Callable[[], None] | None:
 
 
 def _record() -> None:
-    with first_use():
+    with no_fork():
         from memory.recording import labelling, traces
 
     traces.warn_if_stacks_are_empty()

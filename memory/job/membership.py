@@ -11,7 +11,7 @@ from pathlib import Path
 
 from _device_memory.startup import ancestors, find_jobs
 from memory._errors import BackendError, InvalidValueError
-from memory._first_use import first_use
+from memory._forks import no_fork
 from memory._importing import when_imported
 from memory._native import job as native
 from memory._native.signals import Ignoring
@@ -104,7 +104,7 @@ def _hand_down_switches(installed: list[str]) -> None:
 
 
 def _name_forks() -> None:
-    with first_use():
+    with no_fork():
         from multiprocessing import util
 
     util.register_after_fork(_Process, lambda _: native.name_process(process_name()))

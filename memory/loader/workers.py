@@ -15,7 +15,7 @@ from typing import Any
 import attrs
 
 from memory import _patches, _torch_private
-from memory._first_use import first_use
+from memory._forks import no_fork
 from memory._native.job import name_process
 from memory._native.signals import Ignoring
 from memory.allocators.facade import standard_facade
@@ -51,7 +51,7 @@ class _WorkerLoop:
         done: Any,
         *rest: Any,
     ) -> None:
-        with first_use():
+        with no_fork():
             from multiprocessing.synchronize import Event  # absent from a Python without semaphores
 
         name_process("loader worker")

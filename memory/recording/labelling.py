@@ -7,7 +7,7 @@ import functools
 import sys
 from typing import TYPE_CHECKING
 
-from memory._first_use import first_use
+from memory._forks import no_fork
 from memory._importing import when_imported
 from memory._native import ledger as native
 from memory._native.record import take_census_now
@@ -34,7 +34,7 @@ def start(user: object, ledger: native.Ledger) -> None:
 
 
 def _begin(ledger: native.Ledger) -> None:
-    with first_use():
+    with no_fork():
         from memory.recording.census import Census
 
     with _State.lock():

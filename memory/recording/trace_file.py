@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from memory._errors import FormatError
-from memory._first_use import first_use
+from memory._forks import no_fork
 from memory._native.record import Action
 from memory._native.signals import Ignoring
 from memory.recording.journal_file import MAGIC as JOURNAL_MAGIC
@@ -84,7 +84,7 @@ def find_journal(descriptor: int) -> tuple[int, int] | None:
 
 def is_trace(path: Path) -> bool:
     """Whether a regular file is a journal or a snapshot, going by its first and last bytes."""
-    with first_use():
+    with no_fork():
         import zlib
 
     with path.open("rb") as file:
@@ -100,7 +100,7 @@ def is_trace(path: Path) -> bool:
 
 
 def _begins_a_snapshot(head: bytes) -> bool:
-    with first_use():
+    with no_fork():
         import pickletools
 
     words = []

@@ -20,11 +20,12 @@ from memory.interface.place import CPU
 from memory.interface.records import Usage
 from memory.interface.sizes import format_size
 from memory.interface.streams import ImmediateStream, Stream
-from memory.report.read.history import Failure, History
+from memory.report.read.history import Failure, History, Mask
 from memory.report.sections import heading
 
 _BATCH = 20_000  # births and deaths between two reports of progress
 _NO_END = 1 << 62
+_OWN_PAGES = -1  # in place of a stream's label
 # Of the places whose pool has pages. The others have whole segments.
 _PAGE_SIZES = {"cpu": 4 << 10, "shared": 4 << 10, "sim": 4 << 10, "cuda": 2 << 20}
 
@@ -96,7 +97,12 @@ class _Ours:
 class _Torchs:
     def __init__(self, capacity: int) -> None:
         self._policy = TorchPolicy(capacity)
-        self.allocate, self.free = self._policy.allocate, self._policy.free
+        self.free = self._policy.free
+
+    def allocate(self, nbytes: int, label: int) -> object:
+        if label == _OWN_PAGES:
+            return self._policy.allocate_outside(nbytes)
+        return self._policy.allocate(nbytes, label)
 
     def figures(self) -> tuple[int, int, int]:
         return self._policy.allocated, self._policy.reserved, self._policy.reserved_peak
@@ -123,6 +129,8 @@ def replay(
     page_size = _PAGE_SIZES.get(history.place.partition(":")[0], 0)
     allocator = _Torchs(room) if strategy == "torch" else _Ours(room, strategy, page_size)
     sizes, streams = history.sizes, history.streams
+    if strategy == "torch":
+        streams = np.where(_has_own_pages(history), _OWN_PAGES, streams)
     moves, events = history.moves()
     allocated = history.allocated()
     peak = int(allocated.max())
@@ -185,6 +193,27 @@ def replay(
         "dropped_events": history.dropped,
         "failure": failure,
     }
+
+
+def _has_own_pages(history: History) -> Mask:
+    """The blocks of Buffers that commit pages, which are in no cache of torch's.
+
+    A trace does not mark those. But only they change their size at one instant, by a free and an
+    allocation at one address, with just the difference in pages between the two.
+    """
+    changes = np.flatnonzero(history.reserved_at >= 0)
+    events, sizes, addresses = history.reserved_at[changes], history.sizes, history.addresses
+    pairs = []
+    for moments, offset in ((history.died, -1), (history.born, 1)):
+        near = np.flatnonzero(np.isin(moments, events + offset))
+        found = np.full(len(events), -1)
+        found[np.searchsorted(events, moments[near] - offset)] = near
+        pairs.append(found)
+    both = (pairs[0] >= 0) & (pairs[1] >= 0)
+    old, new, changes = pairs[0][both], pairs[1][both], changes[both]
+    pages = history.reserved[changes] - history.reserved[changes - 1]
+    is_difference = abs(sizes[new] - sizes[old] - pages) < _PAGE_SIZES["cuda"]
+    return np.isin(addresses, addresses[new[is_difference & (addresses[old] == addresses[new])]])
 
 
 def _native_take(arena: Arena, stream: Stream) -> Callable[[int, None], Allocation | None]:

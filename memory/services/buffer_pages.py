@@ -30,9 +30,13 @@ class BufferPages(PagedRange):
         self.facade, self.arena, self.tags = facade, arena, open_tags.get()
         self._buffer: weakref.ref[Allocation] | None = None
 
-    def attach(self, buffer: Allocation, sparse: bool) -> None:
+    def attach(self, buffer: Allocation) -> None:
         self._buffer = weakref.ref(buffer)
-        buffer._lease().sparse = sparse
+
+    @property
+    def is_attached(self) -> bool:
+        """Until then its Buffer is being made, perhaps on another thread."""
+        return self._buffer is not None
 
     @property
     def lease(self) -> Lease:

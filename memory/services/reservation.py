@@ -7,7 +7,7 @@ import attrs
 from memory._errors import InvalidTypeError, InvalidValueError, UnsupportedError, out_of_memory
 from memory._native.checks import check_tag_name
 from memory._native.handles import Allocation
-from memory._native.paging import paged_ranges
+from memory._native.paging import paged_blocks
 from memory._native.tags import is_known_tag
 from memory.allocators.arena import Arena
 from memory.allocators.facade import Facade
@@ -52,8 +52,9 @@ class Reservations:
         wanted = self.facade.checked_stream(arena, stream)
         own = self.facade.own_stream(arena, wanted)
         with tagged(tag):
-            pages = Reservation(self.facade, arena, self._addresses(arena, max_nbytes), max_nbytes)
-        pages.copies, arena.page_size = self.copies, pages.page_size
+            addresses = self._addresses(arena, max_nbytes)
+            pages = Reservation(self.facade, self.copies, arena, addresses, max_nbytes)
+        arena.page_size = pages.page_size
         block = arena.reserving.get(own).adopt(pages, pages.address, 0, own)
         assert block is not None  # no limit refuses 0 bytes
         pages.own(block)
@@ -80,25 +81,28 @@ class Reservations:
         parking, found = _parking_place(self.facade, keep, to), _of_tag(tag)
         able = [each for each in found if each.can_park_on(parking, to)]
         if found and not able:
-            raise _nowhere_to_park(f"the Buffers of tag {tag!r} are on {found[0].arena.place}")
+            raise _nowhere_to_park(
+                f"the Buffers of tag {tag!r} are on {next(iter(found)).arena.place}"
+            )
         ours = self._stream(stream)
         sleeping.sleep(able, parking, ours)
         return _event(ours)
 
     def wake(self, tag: str, stream: StreamLike | None) -> Event | None:
-        ours = self._stream(stream)
-        sleeping.wake(_of_tag(tag), ours)
+        ours, found = self._stream(stream), _of_tag(tag)
+        sleeping.wake(list(found), ours)
         return _event(ours)
 
     def _stream(self, stream: StreamLike | None) -> Stream | None:
         return None if stream is None else self.facade.arenas.devices.stream(stream)
 
 
-def _of_tag(tag: str) -> list[Reservation]:
+def _of_tag(tag: str) -> dict[Reservation, Allocation]:
+    """Each with a handle, which keeps another thread from freeing it meanwhile."""
     if not is_known_tag(check_tag_name(tag)):
         raise InvalidValueError(f"nothing has had the tag {tag!r}")
-    found = [each for each in paged_ranges() if tag in each.tag_names]
-    return sorted(found, key=lambda each: each.address)
+    found = {block._lease().owner: block for block in paged_blocks()}
+    return {each: found[each] for each in found if each.is_attached and tag in each.tag_names}
 
 
 def _parking_place(facade: Facade, keep: bool, to: PlaceLike | None) -> Place | None:

@@ -7,15 +7,20 @@ from collections.abc import Iterable, Sequence
 
 import attrs
 
+from memory._forks import no_fork
 from memory._native.handles import Allocation
 from memory._native.operands import Operand, operand
+from memory._native.signals import Undo
 from memory._native.tags import parking
+from memory.allocators.arena import Arena
+from memory.allocators.facade import Facade
 from memory.backends import pending
 from memory.backends.ordering import order_behind
+from memory.interface.backend import AddressRange
 from memory.interface.place import Place
-from memory.interface.signals import restarted
+from memory.interface.signals import Scope, restarted
 from memory.interface.streams import Stream
-from memory.interface.threads import open_tags, with_value
+from memory.interface.threads import ProcessLock, open_tags, with_value
 from memory.services.buffer_pages import BufferPages, Runs
 from memory.services.copying import Copies
 
@@ -28,8 +33,15 @@ class _Asleep:
 
 
 class Sleeper(BufferPages):
-    copies: Copies
-    _asleep: _Asleep | None = None
+    def __init__(
+        self, facade: Facade, copies: Copies, arena: Arena, addresses: AddressRange, nbytes: int
+    ) -> None:
+        super().__init__(facade, arena, addresses, nbytes)
+        self.copies = copies
+        self._lock = (
+            ProcessLock()
+        )  # held for a whole sleep or wake, which any thread may ask by tag
+        self._asleep: _Asleep | None = None
 
     def _plan(self) -> _Asleep:
         lease = self.lease
@@ -68,8 +80,27 @@ class Sleeper(BufferPages):
                 each.record_event().synchronize()
 
 
+def _alone_with(sleepers: Sequence[Sleeper]) -> Scope[None]:
+    def lock(undo: Undo) -> None:
+        undo.enter(no_fork())
+        for each in sorted(sleepers, key=id):
+            undo.enter(each._lock())
+
+    return Scope(lock)
+
+
 def sleep(sleepers: Sequence[Sleeper], to: Place | None, stream: Stream | None) -> None:
     """With no place to park on, the contents are dropped."""
+    with _alone_with(sleepers):
+        _sleep(sleepers, to, stream)
+
+
+def wake(sleepers: Sequence[Sleeper], stream: Stream | None) -> None:
+    with _alone_with(sleepers):
+        _wake(sleepers, stream)
+
+
+def _sleep(sleepers: Sequence[Sleeper], to: Place | None, stream: Stream | None) -> None:
     for each in sleepers:
         each.refuse_capture("put a Buffer to sleep")
     states = _find_parking(sleepers, to)
@@ -126,7 +157,7 @@ def _fall_asleep(states: dict[Sleeper, _Asleep], emptied: Sequence[Sleeper]) -> 
         each.decommit_from(0)
 
 
-def wake(sleepers: Sequence[Sleeper], stream: Stream | None) -> None:
+def _wake(sleepers: Sequence[Sleeper], stream: Stream | None) -> None:
     states = {each: each._asleep for each in sleepers if each._asleep is not None}
     try:
         for each, state in states.items():

@@ -10,7 +10,7 @@ import time
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 from memory._errors import StateError
-from memory._first_use import first_use
+from memory._forks import no_fork
 from memory._native.handles import Allocation
 from memory._native.leases import Lease
 from memory._native.ledger import Ledger
@@ -75,7 +75,7 @@ def send(lease: Lease) -> Reference:
         raise StateError(f"a shared block cannot be sent: {why}") from None
     route = _route(os.getpid(), ticket[0], descriptor)
     if _libc().prctl(_PR_GET_DUMPABLE) != 1:
-        with first_use():
+        with no_fork():
             from multiprocessing import reduction
 
         route = route._replace(copy=cast("DupFd", reduction.DupFd(descriptor)))
@@ -119,7 +119,7 @@ def _route(pid: int, token: int, descriptor: int) -> Route:
 
 def _has_ended(pid: str) -> bool:
     """A dying process closes its files first. Waiting lets a DataLoader see and report its end."""
-    with first_use():
+    with no_fork():
         import psutil
 
     with Ignoring(psutil.NoSuchProcess):

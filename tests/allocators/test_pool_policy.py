@@ -57,7 +57,7 @@ def test_equal_blocks_start_on_different_cache_sets_at_an_even_stride(cpu, nbyte
     assert len({high - low for low, high in itertools.pairwise(starts)}) == 1
 
 
-def test_a_fit_among_many_near_misses_is_found_before_a_refusal():
+def test_a_fit_among_many_near_misses_is_found_before_a_refusal(whole_segments):
     memory.init(sim_devices=[{"capacity": "2MiB"}])
     fit = memory.alloc("sim", 65 * KiB)
     blocks = [memory.alloc("sim", nbytes) for nbytes in (512, 64 * KiB) * 30 + (512,)]

@@ -82,8 +82,8 @@ def test_the_cores_state_exists_once():
 
 
 def late_imports(node, in_function=False):
-    """Those in functions, outside `with first_use()`. torch is loaded by whoever has a tensor."""
-    if isinstance(node, ast.With) and ast.unparse(node.items[0]) == "first_use()":
+    """Those in functions, outside `with no_fork()`. torch is loaded by whoever has a tensor."""
+    if isinstance(node, ast.With) and ast.unparse(node.items[0]) == "no_fork()":
         return []
     if isinstance(node, ast.Import | ast.ImportFrom):
         text = ast.unparse(node)
@@ -99,7 +99,7 @@ def test_no_import_in_a_users_program_can_be_cut_off_by_a_fork():
             assert not late_imports(ast.parse(path.read_text())), path
     for path in NATIVE.glob("*.pyx"):
         before = re.findall(r"(.*)\n +(?:from \S+ )?import \w", path.read_text())
-        assert {line.strip() for line in before} <= {"with first_use():"}, path
+        assert {line.strip() for line in before} <= {"with no_fork():"}, path
 
 
 @pytest.mark.parametrize(

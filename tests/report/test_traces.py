@@ -127,6 +127,21 @@ def test_a_cuda_snapshot_is_replayed_as_torch_runs_it_unless_told_otherwise(comm
     assert "fits in 3.00 GiB" in command("replay", "--capacity", "3GiB")  # by emptying its cache
 
 
+@pytest.mark.parametrize("strategy", ["torch", "pool"])
+def test_growth_in_place_is_replayed_as_such_also_when_it_was_refused(sim, command, path, strategy):
+    memory.set_limit(sim, 250 * MiB)
+    with memory.record() as trace:
+        cache = memory.Buffer(sim, max_nbytes=GiB)
+        for size in range(10, 201, 10):
+            cache.resize(size * MiB - 100)
+            cache.resize(size * MiB)
+        with pytest.raises(memory.OutOfMemoryError):
+            cache.resize(300 * MiB)
+    trace.save(path)
+    (result,) = command("replay", "--json", "--place", "sim:0", "--strategy", strategy)
+    assert result["peak_allocated"] == result["peak_reserved"] == 300 * MiB
+
+
 def test_replay_reserves_what_the_device_did(sim, command, path):
     with memory.record() as trace:
         held = {}

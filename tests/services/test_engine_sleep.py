@@ -2,10 +2,11 @@
 
 import copy
 import io
+import threading
 
 import pytest
 import torch
-from helpers import GiB, MiB, allocated, pattern, read, reserved
+from helpers import GiB, MiB, allocated, child, pattern, read, reserved, together
 
 import device_contexts
 import memory
@@ -156,6 +157,48 @@ def test_a_reclaimer_may_change_a_buffer_while_room_is_made_to_park(sim):
     assert [read(each) for each in caches] == [pattern(4 * MiB, seed)[:MiB] for seed in range(2)]
 
 
+def test_threads_may_sleep_and_wake_a_tag_while_another_makes_and_drops_its_buffers(sim):
+    kept = [cache_of(sim, pattern(5000, seed)).tensor(None) for seed in range(3)]
+    done = threading.Event()
+
+    def take_turns():
+        try:
+            for _ in range(100):
+                memory.sleep("engine")
+                memory.wake("engine")
+        finally:
+            done.set()
+
+    def make():
+        while not done.is_set():
+            memory.Buffer(sim, MiB, max_nbytes=MiB, tag="engine")
+
+    together(take_turns, take_turns, make)
+    assert [each.numpy().tobytes() for each in kept] == [pattern(5000, seed) for seed in range(3)]
+
+
+def test_a_fork_does_not_cut_a_sleep_or_a_wake_in_two():
+    code = """
+        import torch, os, threading, memory
+        memory.init(sim_devices=1)
+        cache = memory.Buffer("sim", max_nbytes=1 << 20, tag="engine")
+        keys, stop = cache.alloc(100).fill_(7), threading.Event()
+
+        def take_turns():
+            while not stop.wait(0.001):
+                memory.sleep("engine"), memory.wake("engine")
+
+        (thread := threading.Thread(target=take_turns)).start()
+        for _ in range(40):
+            if not os.fork():
+                memory.wake("engine")
+                os._exit(keys.min().item() - 7)
+            print(os.wait()[1], end="", flush=True)
+        stop.set(), thread.join()
+    """
+    assert child(code, env={"PYTHONWARNINGS": "ignore"}) == "0" * 40
+
+
 @pytest.mark.parametrize("by_tag", [False, True])
 def test_on_a_stream_neither_waits_and_both_follow_earlier_work(sim, by_tag):
     ctx, cache = device_contexts.get(sim), cache_of(sim, b"old")
@@ -258,6 +301,9 @@ def test_a_move_that_fails_changes_nothing(sim):
         memory.move(torch.ones(1, device="meta"), sim)
     with pytest.raises(memory.InvalidTypeError, match="got list"):
         memory.move([], sim)
+    arena = memory.Buffer(sim, MiB, sparse=True)
+    with pytest.raises(memory.UnsupportedError, match=r"sparse Buffer.*clone"):
+        memory.move(arena.tensor(None)[:4], "cpu")
     del model.odd
     with inject_failure("copy", after=2), pytest.raises(memory.BackendError):
         memory.move(model, sim)

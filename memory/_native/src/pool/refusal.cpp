@@ -33,11 +33,13 @@ Refusal& refuse(Pool& pool, u64 nbytes, u64 device_free, const Block* old, Refus
   const Tag* tag;
   {
     Lock lock(pool);
+    Charge replaced = counted_charge(old);
     if (what != Refused::NotYet) {
       ++ledger.failures;
-      emit(lock, Action::Refusal, pool, free, r.charge);
+      // To a trace, a block that was to grow has asked for the difference.
+      Charge more{minus(nbytes, replaced.nbytes), r.charge.tags, r.charge.stack};
+      emit(lock, Action::Refusal, pool, free, more);
     }
-    Charge replaced = counted_charge(old);
     over_limit = ledger.over_limit(r.charge, replaced);
     tag = pool.only_tracks ? nullptr : ledger.over_budget(r.charge, replaced);
     if (tag) budget = ledger.accounts[tag].limit(tag);

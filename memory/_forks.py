@@ -1,7 +1,7 @@
-"""Keeps a fork out of the imports that we put off until a first use.
+"""Keeps a fork out of work that a child could not finish: `with no_fork(): ...`.
 
 A child has only the thread that forked. If another was importing a module, the child would wait
-for that module's lock for ever. So each such import stands in `with first_use():`.
+for that module's lock for ever. So each import that we put off until a first use stands in it.
 """
 
 import _thread
@@ -11,7 +11,7 @@ import time
 import weakref
 from typing import TYPE_CHECKING
 
-_PATIENCE_SECONDS = 30  # the import may itself be waiting for the thread that forks
+_PATIENCE_SECONDS = 30  # the work may itself be waiting for the thread that forks
 
 if TYPE_CHECKING or sys.version_info < (3, 14):
     RLock = _thread.RLock
@@ -31,7 +31,7 @@ else:
 
 
 class _Thread(threading.local):
-    lock: RLock | None = None  # each has its own, so that imports never wait for each other
+    lock: RLock | None = None  # each has its own, so that they never wait for each other
 
 
 _own = _Thread()
@@ -39,7 +39,7 @@ _door = RLock()  # guards `_locks`. A fork holds it, and all of those.
 _locks: set[weakref.ref[RLock]] = set()
 
 
-def first_use() -> RLock:
+def no_fork() -> RLock:
     if _own.lock is None:
         with _door:
             lock = RLock()
@@ -54,7 +54,7 @@ def _others() -> list[RLock]:
 
 
 def before_fork() -> None:
-    """It holds none while it waits, since one import may be waiting for another."""
+    """It holds none while it waits, since one thread may be waiting for another."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while True:
         after_fork()
