@@ -38,7 +38,7 @@ class DispatchStub(Dispatcher):
 
         scale(tensor, 2.0)
 
-    All arguments are passed on. `pinned` and `shared` count as `cpu`.
+    All arguments are passed on. `pinned`, `shared` and `disk` count as `cpu`.
     """
 
     name: str  # for error messages

@@ -11,6 +11,7 @@ import ast
 import functools
 import importlib
 import inspect
+import itertools
 import re
 import textwrap
 from collections.abc import Iterator
@@ -87,7 +88,8 @@ def find(module: str, name: str) -> Definition | None:
     for each in definitions(module, statements(module), None):
         if each.name == name:
             return each
-    for node in statements(module):
+    for_checkers = (each.body for each in statements(module) if isinstance(each, ast.If))
+    for node in itertools.chain(statements(module), *for_checkers):
         if isinstance(node, ast.ImportFrom) and node.module:
             for alias in node.names:
                 if (alias.asname or alias.name) == name:

@@ -7,9 +7,9 @@ The names in `__all__` are public, as is `memory.testing`. Imports point down th
     job/           the supervisor of `run`, and a member's side of a job
     recording/     what runs in a program while it is recorded
     loader/        DataLoader batches
-    shared/        the place `shared`, and its messages
+    shared/        the places `shared` and `disk`, their messages, and shared data sets
     hooks/         install(): ordinary tensors and arrays on our pools
-    --- the core. The features above load on first use, and only bootstrap.py names them ---
+    --- the core. The features above load on first use, from bootstrap.py or from here ---
     _lifecycle.py, bootstrap.py   init and shutdown; filling the table
     services/      what stands behind the slots, and their defaults
     allocators/    the facade, an arena for each place, and a class for each strategy
@@ -21,6 +21,9 @@ The names in `__all__` are public, as is `memory.testing`. Imports point down th
 Importing it loads the interface and the handles, and neither torch nor any allocator.
 """
 
+import typing as _typing
+
+from memory import _forks
 from memory._errors import (
     BackendError,
     CorruptionError,
@@ -99,6 +102,7 @@ from memory.interface.records import (
     ProcessStats,
     Record,
     Refusal,
+    SpillStats,
     Stats,
     TagStats,
     Usage,
@@ -108,6 +112,23 @@ from memory.interface.sizes import format_size
 from memory.interface.slots import MemoryMethods
 from memory.interface.streams import Event, Stream, StreamLike
 from memory.interface.table import MemoryUtils
+
+if _typing.TYPE_CHECKING:
+    from memory.shared.once import shared_once
+    from memory.shared.shared_list import SharedList
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in ("SharedList", "shared_once"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        with _forks.no_fork():
+            from memory.shared import once
+
+        return getattr(once, name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "AddressRange",
@@ -141,8 +162,10 @@ __all__ = [
     "Record",
     "Refusal",
     "Scope",
+    "SharedList",
     "SimDevice",
     "Span",
+    "SpillStats",
     "StateError",
     "Stats",
     "Stream",
@@ -188,6 +211,7 @@ __all__ = [
     "reset_peak",
     "set_current",
     "set_limit",
+    "shared_once",
     "shutdown",
     "sleep",
     "snapshot",

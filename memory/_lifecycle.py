@@ -13,7 +13,8 @@ def init(**options: Unpack[InitOptions]) -> None:
 
     A bare repeat does nothing. Later options apply, unless they would change a place that is
     already in use, which raises StateError. The options are `strategy`, `limit`, `idle_seconds`,
-    `huge_pages`, `sim_devices`, `debug`, `job`, `job_limit` and `job_soft_limit`.
+    `huge_pages`, `sim_devices`, `debug`, `job`, `job_limit`, `job_soft_limit`, `disk_dir` and
+    `spill`.
     """
     with table_lock():
         if not utils.initialized:

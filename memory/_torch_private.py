@@ -229,10 +229,10 @@ def dense_storage_id(tensor: Any) -> int:
         return int(_native()._storage_address(tensor))
 
 
-def copy_bits(old: Any, new: Any) -> None:
-    """Makes `new` a conjugate or negative view if `old` is one."""
-    _native()._set_conj(new, old.is_conj())
-    _native()._set_neg(new, old.is_neg())
+def set_bits(tensor: Any, is_conj: bool, is_neg: bool) -> None:
+    """Makes it a conjugate or a negative view."""
+    _native()._set_conj(tensor, is_conj)
+    _native()._set_neg(tensor, is_neg)
 
 
 def storage_uses(tensor: Any) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import atexit
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 from memory._forks import no_fork
@@ -16,7 +16,7 @@ from memory.backends import pending
 from memory.backends.devices import Devices
 from memory.interface.backend import Backend
 from memory.interface.options import JOB_LEVELS, Options
-from memory.interface.place import CPU, PlaceLike
+from memory.interface.place import CPU, DISK, PlaceLike
 from memory.interface.protocols import Trace, WithBlock
 from memory.interface.records import JobStats
 from memory.interface.slots import MemoryMethods
@@ -38,8 +38,10 @@ if TYPE_CHECKING:
 def standard_methods(given: Mapping[str, Any], unasked: bool = False) -> MemoryMethods:
     require_interpreter_lock()  # before anything is set up
     options = Options.from_environment(given)
-    devices = Devices(options.sim_devices, {"shared": _open_shared})
-    arenas = Arenas(options, devices)
+    _check_folders(options, ("disk_dir", "spill"))
+    opened_late = {"shared": _open_shared, "disk": lambda: _open_disk(lambda: arenas.options)}
+    devices = Devices(options.sim_devices, opened_late)
+    arenas: Arenas = Arenas(options, devices)
     facade, counters, budgets = Facade(arenas), Counters(arenas), Budgets(arenas)
     features = _Features(facade)
     features.apply_job_options([name for name in JOB_LEVELS if getattr(options, name) is not None])
@@ -56,8 +58,11 @@ def standard_methods(given: Mapping[str, Any], unasked: bool = False) -> MemoryM
     reservations = Reservations(facade, copies)
 
     def configure(**options: Any) -> None:
+        _check_folders(arenas.options.updated(options), options)
         arenas.configure(options, even_in_use=unasked)
         features.apply_job_options([name for name in JOB_LEVELS if name in options])
+        if "disk_dir" in options:
+            devices.forget_info(DISK)
         facade.routes.clear()
         counters.routes.clear()
         # These are process-wide, and another table may have had them meanwhile.
@@ -151,7 +156,7 @@ class _Features:
 
     def apply_job_options(self, levels: list[str]) -> None:
         options = self._arenas.options
-        if self.job is None and (options.job or levels):
+        if self.job is None and (options.job or options.spill or levels):
             with no_fork():
                 from memory.job.membership import TableJob
 
@@ -174,6 +179,24 @@ def _open_shared() -> Backend:
 
     reductions.enable()
     return SharedBackend()
+
+
+def _open_disk(options: Callable[[], Options]) -> Backend:
+    with no_fork():
+        from memory.shared import reductions
+        from memory.shared.disk import DiskBackend
+
+    reductions.enable()
+    return DiskBackend(lambda: options().disk_dir)
+
+
+def _check_folders(options: Options, given: Collection[str]) -> None:
+    for name in ("disk_dir", "spill"):
+        if name in given and (folder := getattr(options, name)) is not None:
+            with no_fork():
+                from memory.shared.folders import check_folder
+
+            check_folder(folder, name)
 
 
 def _loader_switch() -> Callable[[bool], None]:

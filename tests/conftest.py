@@ -74,7 +74,7 @@ def sim():
 @pytest.fixture(
     params=[
         *("cpu-pool", "cpu-direct", "cpu-torch"),
-        *("pinned-pool", "pinned-direct", "sim:0-pool", "sim:0-direct", "shared-pool"),
+        *("pinned-pool", "pinned-direct", "sim:0-pool", "sim:0-direct", "shared-pool", "disk-pool"),
     ]
 )
 def place(request):

@@ -76,6 +76,29 @@ def set_job_level(bint soft, limit, bint is_first):
     return limit_or_none(nbytes)
 
 
+def job_limit():
+    """The lowest of all its jobs, or None."""
+    cdef u64 lowest = core.UNLIMITED
+    for link in links():
+        lowest = min(lowest, link.get().table().level(core.LIMIT))
+    return limit_or_none(lowest)
+
+
+def spill_folder():
+    """That of the innermost job that has one, or else empty."""
+    found = b""
+    for link in links():
+        found = <bytes>link.get().table().spill_folder.read() or found
+    return found
+
+
+def set_spill_folder(bytes folder):
+    """For the processes that join from now on."""
+    cdef vector[shared_ptr[core.JobLink]] present = links()
+    if not present.empty():
+        present.back().get().table().spill_folder.write(folder)
+
+
 def tell_obstacle(str text):
     cdef string own = encode(text)
     with nogil:

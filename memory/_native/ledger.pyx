@@ -13,16 +13,22 @@ from memory._native.tags cimport TagName, limit_or_none, tag_name
 @cython.final
 @cython.no_gc
 cdef class Ledger:
-    """The accounts of one place. Those of the host count in this process's job."""
+    """The accounts of one place. Those in RAM count in this process's job."""
 
-    def __cinit__(self, str name, bint on_host=False, bint shared=False):
+    def __cinit__(self, str name, bint on_host=False, bint shared=False, bint on_disk=False):
         cdef core.Memory memory = core.Memory.Device
-        if on_host:
+        if on_disk:
+            memory = core.Memory.Disk
+        elif on_host:
             memory = core.Memory.Shared if shared else core.Memory.Private
         self.c = new core.Ledger(name.encode(), memory)
 
     def __dealloc__(self):
         del self.c
+
+    def spilled(self):
+        """The part of `reserved` that is on files."""
+        return <u64>self.c.spilled
 
     def verify(self):
         """Walks all its blocks, and raises AssertionError if they do not add up."""

@@ -1,4 +1,4 @@
-"""The shared place: its page source, and leases whose blocks other processes may hold too."""
+"""The places shared and disk: their page source, and leases whose blocks other processes may hold too."""
 
 cimport cython
 from cpython.ref cimport Py_INCREF
@@ -6,7 +6,7 @@ from libc.errno cimport EBADF
 from libc.stdint cimport uint64_t as u64
 
 from memory._native.cpp cimport shared as core
-from memory._native.checks cimport check_errno, exiting
+from memory._native.checks cimport check_errno, decode, exiting
 from memory._native.handles cimport Allocation, handle_at, new_allocation
 from memory._native.leases cimport Lease, Source
 from memory._native.pages cimport Pages
@@ -17,10 +17,10 @@ from memory._native.signals cimport hand_over
 @cython.final
 @cython.no_gc
 cdef class SharedPages(Pages):
-    """Pages of an anonymous file, for one SharedPool."""
+    """Pages of an unnamed file in `folder`, or else in RAM, for one SharedPool."""
 
-    def __cinit__(self):
-        self.c = new core.SharedPages()
+    def __cinit__(self, bytes folder=b""):
+        self.c = new core.SharedPages(folder)
 
 
 @cython.final
@@ -42,7 +42,17 @@ cdef class Hold:
         cdef int descriptor = -1
         cdef core.Ticket t
         check_errno(self.c.send(t, descriptor))
-        return (t.token, t.record, t.generation, t.seat, t.epoch, t.slot, t.serial), descriptor
+        return as_numbers(t), descriptor
+
+    def identify(self):
+        """Likewise, but the ticket holds nothing, and is good while anyone holds the block."""
+        cdef int descriptor = -1
+        cdef core.Ticket t = self.c.identify(descriptor)
+        return as_numbers(t), descriptor
+
+
+cdef tuple as_numbers(const core.Ticket& t):
+    return t.token, t.record, t.generation, t.seat, t.epoch, t.slot, t.serial
 
 
 cdef core.Ticket as_ticket(tuple numbers) except *:
@@ -150,3 +160,12 @@ def has_unread_messages():
 def check_sharing():
     """Raises OSError if this system cannot share memory in this way."""
     check_errno(core.try_sharing())
+
+
+def disk_room(bytes folder):
+    return core.disk_room(folder)
+
+
+def why_not_a_disk(bytes folder):
+    """Empty if the folder will do."""
+    return decode(core.why_not_a_disk(folder))

@@ -6,7 +6,12 @@ def become_supervisor(name: bytes) -> None: ...
 @final
 class Watch:
     def __init__(
-        self, limit: int | None, soft_limit: int | None, records: bool, for_members: str
+        self,
+        limit: int | None,
+        soft_limit: int | None,
+        records: bool,
+        for_members: str,
+        spill_folder: bytes,
     ) -> None: ...
     @property
     def address(self) -> tuple[int, int, int, int]: ...

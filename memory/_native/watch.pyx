@@ -38,12 +38,13 @@ cdef class Watch:
 
     cdef core.Watch* c
 
-    def __cinit__(self, limit, soft_limit, bint records, str for_members):
+    def __cinit__(self, limit, soft_limit, bint records, str for_members, bytes spill_folder):
         cdef core.Settings settings
         settings.is_supervised, settings.with_channels = True, records
         settings.limit = core.UNLIMITED if limit is None else limit
         settings.soft_limit = core.UNLIMITED if soft_limit is None else soft_limit
         settings.for_members = for_members.encode()
+        settings.spill_folder = spill_folder
         self.c = new core.Watch()
         if error := self.c.start(settings):
             raise OSError(error, os.strerror(error))

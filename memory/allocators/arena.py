@@ -40,7 +40,10 @@ class Arena:
     def __init__(self, place: Place, backend: Backend, settings: Settings) -> None:
         self.place, self.backend, self.index = place, backend, place.index or 0
         self.host, self.torch_cache = as_host(backend), torch_cache(backend)
-        self.ledger = Ledger(str(place), place.is_host, bool(self.host and self.host.is_shared))
+        is_on_disk = bool(self.host and self.host.is_on_disk)
+        self.is_in_ram = place.is_host and not is_on_disk
+        is_shared = bool(self.host and self.host.is_shared)
+        self.ledger = Ledger(str(place), place.is_host, is_shared, is_on_disk)
         self.claimed = False  # by install() or a device's context, which count as use
         self._parts = PlaceParts(place, backend, self.ledger)
         # These count the address ranges of Buffers with `max_nbytes`.
@@ -172,6 +175,8 @@ class Arena:
         with Ignoring(Exception):  # the error matters more than these figures
             free = self.backend.usage(self.index).free
         cause, message = pool.refuse(nbytes, free, replaced, final)
+        if cause != "limit" and self.host:
+            message += self.host.explain_shortage()
         if cause != "limit" and pending.holds_memory_of(self.place, self.backend):
             message += " Freed memory still waits for a stream that is paused or failing."
         with Ignoring(Exception):

@@ -92,10 +92,10 @@ class Shortage:
     def bytes_in_use(self) -> int:
         if self._budgets:
             return sum(self._budgets_in_use())
-        if self._over_limit or not self.arena.place.is_host:
+        if self._over_limit or not self.arena.is_in_ram:
             return self.arena.bytes_in_use()
-        # The host places draw on the same memory, so a free on any of them makes room.
-        return sum(each.bytes_in_use() for each in self._arenas.opened() if each.place.is_host)
+        # These places draw on the same memory, so a free on any of them makes room.
+        return sum(each.bytes_in_use() for each in self._arenas.opened() if each.is_in_ram)
 
     def is_hopeless(self) -> bool:
         """Whether it would not fit even alone, so that freeing anything would be in vain."""

@@ -86,10 +86,13 @@ class Devices:
                         raise
                     warnings.warn(f"skipping the {kind} back end: {error}", RuntimeWarning, 2)
             if self._seen is not None and self._seen[1] != found:
-                self._infos.pop(PINNED, None)
-                forget_cached()
+                self.forget_info(PINNED)
             self._seen = (_extensions(), found)
         return self._seen[1]
+
+    def forget_info(self, place: Place) -> None:
+        self._infos.pop(place, None)
+        forget_cached()
 
     def _pinning_backend(self) -> Backend | None:
         """A real driver if there is one, since the simulated one locks no pages."""

@@ -40,6 +40,7 @@ class HostBackend(Backend):
     options: tuple[str, ...] = ()  # those of `init` that apply beyond strategy, limit and debug
     own_strategy: Any = None  # a class that serves in place of the one that was asked for
     is_shared = False  # other processes can map its blocks
+    is_on_disk = False  # so it takes no RAM that the kernel cannot reclaim
     shares_pages_with_children = False  # so a forked child must not reuse them
     # If torch queues work on exported blocks without telling us: the streams that it may be on.
     export_streams: Callable[[], Iterable[Stream]] | None = None
@@ -58,6 +59,10 @@ class HostBackend(Backend):
 
     def trim(self) -> None:
         """After the pool has given its cache back."""
+
+    def explain_shortage(self) -> str:
+        """What to add to a refusal that no limit has caused."""
+        return ""
 
     def _new_range(self, nbytes: int, alignment: int, locked: bool = False) -> HostRange:
         wanted = {"always": True, "never": False, "auto": locked or None}[self._huge_pages]

@@ -14,7 +14,7 @@ from memory._errors import UnsupportedError
 from memory._native.devices import Poller, RawEvent
 from memory._native.signals import Ignoring, is_interrupt
 from memory.interface.backend import Backend
-from memory.interface.place import CPU, SHARED, Place
+from memory.interface.place import CPU, DISK, SHARED, Place
 from memory.interface.signals import restarted
 from memory.interface.streams import Event, Stream
 from memory.interface.threads import ProcessLock
@@ -40,7 +40,7 @@ def hold(stream: Stream, held: object, place: Place | None = None) -> None:
     """Keep `held` until the work now on `stream` is done. Never blocks, and never fails."""
     entry = _Entry(held, place)
     if stream.backend.lost_in_fork:
-        if place not in (CPU, SHARED):  # which the parent's streams cannot reach here
+        if place not in (CPU, SHARED, DISK):  # which the parent's streams cannot reach here
             _inherited.append(entry)
     elif not _passed(stream, entry):
         hold_behind(stream, entry.event, held, place)

@@ -10,10 +10,19 @@ from pathlib import Path
 
 from memory._errors import InvalidValueError, StateError
 from memory._native.watch import container_size
+from memory.interface.options import (
+    SPILL_LIMIT,
+    Options,
+    absolute_folder,
+    read_variable,
+    setting_for,
+)
+from memory.interface.place import CPU
 from memory.interface.sizes import parse_size
 from memory.job import inheritance
 from memory.job.supervisor.command import NotStarted, resolve
 from memory.job.supervisor.supervise import Plan, say, supervise
+from memory.shared.folders import check_folder
 
 HELP = "run a command, account for all its processes, and put its tensors and arrays on the pool"
 
@@ -29,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--job-limit", metavar="SIZE", help="cap the host memory of the whole job: 30GiB or 90%%")
     add("--soft-limit", metavar="SIZE", help="a lower level that refuses nothing: time to save")
     add("--soft-signal", metavar="NAME", help="sent to the command once, at that level: USR1")
+    add("--spill", metavar="DIR", help="put the tensors and arrays that do not fit on files there")
     add("--record", metavar="FILE", type=Path, help="record a trace of all processes")
     add("--summary", metavar="FILE", type=Path, help="keep the job's peak and its ending as JSON")
     add(
@@ -53,6 +63,9 @@ def main(arguments: argparse.Namespace) -> int:
         say(str(error))
         return error.status
     _check_variables()
+    if (spill := absolute_folder(arguments.spill, "--spill")) is not None:
+        check_folder(spill, "--spill")
+        arguments.job_limit = SPILL_LIMIT if arguments.job_limit is None else arguments.job_limit
     limit, job_limit, soft_limit = (
         None if text is None else parse_size(text, flag, container_size)
         for flag, text in (
@@ -85,6 +98,7 @@ def main(arguments: argparse.Namespace) -> int:
             job_limit=job_limit,
             soft_limit=soft_limit,
             soft_signal=_soft_signal(arguments.soft_signal, soft_limit),
+            spill=spill,
             summary=summary,
             record=record,
             most_events=arguments.max_events,
@@ -109,10 +123,11 @@ def _check_variables() -> None:
     names = {name for name in os.environ if name.startswith("DEVICE_MEMORY_")}
     if not names - {"DEVICE_MEMORY_CACHE_DIR"}:
         return
-    from memory.interface.options import Options, read_variable, setting_for
-    from memory.interface.place import CPU
-
-    if setting_for(Options.from_environment({}).strategy, CPU) not in (None, "pool"):
+    options = Options.from_environment({})
+    for name in ("disk_dir", "spill"):
+        if (folder := getattr(options, name)) is not None:
+            check_folder(folder, read_variable(name)[0])
+    if setting_for(options.strategy, CPU) not in (None, "pool"):
         variable, text = read_variable("strategy")
         raise StateError(f"run needs the strategy 'pool' on cpu, but {variable}={text!r}")
 

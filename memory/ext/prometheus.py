@@ -10,7 +10,7 @@ from memory._forks import no_fork
 from memory._native.signals import Ignoring
 from memory.allocators.facade import standard_facade
 from memory.interface.functions import job_stats, stats, tag_stats
-from memory.interface.records import JobStats
+from memory.interface.records import JobStats, SpillStats
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -33,6 +33,10 @@ _JOB_GAUGES = {
     "used": "The job's memory that the kernel cannot reclaim",
     "peak": "The most that the job has used",
     "limit": "The cap on what the job uses",
+}
+_SPILL_TRAFFIC = {
+    "read": "Read from disks since the job first spilled",
+    "written": "Written to disks since the job first spilled",
 }
 _PARTS = ("pool", "shared", "mapped_files", "other")
 
@@ -83,6 +87,17 @@ class Collector:
             yield self._gauge(f"job_{field}", text, [], [([], getattr(job, field))])
         rows: _Rows = [([part], sum(getattr(p, part) for p in job.processes)) for part in _PARTS]
         yield self._gauge("job_part", "The job's PSS, by kind of memory", ["part"], rows)
+        if job.spill is not None:
+            yield from self._spill_metrics(job.spill)
+
+    def _spill_metrics(self, spill: SpillStats) -> Iterator[Metric]:
+        """`written` falls when pages are dropped before they were due, so it is no counter."""
+        yield self._gauge("job_spilled", "On files now", [], [([], spill.current)])
+        yield self._gauge("job_spilled_peak", "The most that was on files", [], [([], spill.peak)])
+        rows: _Rows = [([line], nbytes) for line, nbytes in spill.lines.items()]
+        yield self._gauge("job_spilled_by_line", "Ever put on files", ["line"], rows)
+        for field, text in _SPILL_TRAFFIC.items():
+            yield self._gauge(f"job_spill_{field}", text, [], [([], getattr(spill, field))])
 
     def _gauge(self, name: str, text: str, labels: list[str], rows: _Rows) -> Metric:
         gauge = self._core.GaugeMetricFamily(f"device_memory_{name}_bytes", text, labels=labels)

@@ -13,7 +13,7 @@ _SIZES = frozenset(
         *("allocated", "allocated_peak", "reserved", "reserved_peak", "cached", "limit", "rss"),
         *("torch_allocated", "torch_reserved", "free", "total", "total_memory", "current", "peak"),
         *("requested", "resident", "pool", "shared", "mapped_files", "other", "arrow", "used"),
-        "largest_files",
+        *("largest_files", "read", "written", "lines"),
     }
 )
 _WIDTH = 100

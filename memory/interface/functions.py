@@ -361,7 +361,7 @@ def emplace_device_contexts(
 def places() -> list[Place]:
     """cpu, pinned and each accelerator, counted afresh and without starting a driver.
 
-    `shared` is always there, and is not listed.
+    `shared` and `disk` are always there, and are not listed.
     """
     return _utils.places()
 
@@ -416,7 +416,7 @@ def wake(tag: str, *, stream: StreamLike | None = None, reclaim: bool = True) ->
 def place_of(memory: Any) -> Place:
     """The place of a handle, tensor or array: `memory.place_of(x)`. It needs no table.
 
-    Unlike `Tensor.device`, it tells `sim`, `pinned` and `shared` tensors from `cpu` ones.
+    Unlike `Tensor.device`, it tells `sim`, `pinned`, `shared` and `disk` tensors from `cpu` ones.
     """
     lease = locate(memory)
     if lease is not None:

@@ -9,7 +9,7 @@ from memory import _torch_private
 from memory._errors import PlaceError
 from memory._forks import no_fork
 
-HOST = ("cpu", "pinned", "shared")
+HOST = ("cpu", "pinned", "shared", "disk")
 BUILT_IN = (*HOST, "sim", "cuda", "xpu", "mps")
 ALIASES = {"gpu": "cuda", "hip": "cuda", "rocm": "cuda"}
 ENTRY_POINT_GROUP = "device_memory.backends"

@@ -25,7 +25,7 @@ _ALIGNMENT = 256
 
 
 @attrs.frozen
-class _Aliases:
+class Aliases:
     """The live tensors on one storage, and the bytes of it that they cover."""
 
     tensors: list[torch.Tensor]
@@ -50,10 +50,7 @@ def move(
     place = functions.current_place(place)
     device = functions.get_backend(place).torch_device(place.index or 0)
     groups = _with_aliases(list(_tensors_of(thing, device)))
-    offsets, total = [], 0
-    for group in groups:
-        offsets.append(total + -total % _ALIGNMENT)
-        total = offsets[-1] + group.nbytes
+    offsets, total = lay_out(groups)
     try:
         buffer = Buffer(place, total, tag=tag, max_nbytes=total)
     except UnsupportedError:
@@ -63,7 +60,7 @@ def move(
         for group, offset in zip(groups, offsets, strict=True):
             flat = buffer.tensor(torch.uint8, group.nbytes, offset)
             if group.nbytes:
-                functions.copy(flat, _bytes_of(group))
+                functions.copy(flat, bytes_of(group))
             changes += [(each, _alike(each, flat, group.start)) for each in group.tensors]
     _rebind(changes)
     return buffer
@@ -109,7 +106,7 @@ def _nested(value: object) -> Iterator[torch.Tensor]:
             yield from _nested(each)
 
 
-def _with_aliases(tensors: list[torch.Tensor]) -> list[_Aliases]:
+def _with_aliases(tensors: list[torch.Tensor]) -> list[Aliases]:
     """Views that the program keeps elsewhere move too, or they would be left on the old bytes."""
     import torch
 
@@ -130,10 +127,10 @@ def _with_aliases(tensors: list[torch.Tensor]) -> list[_Aliases]:
         is_tensor = issubclass(type(each), torch.Tensor)  # isinstance would wake lazy objects
         if is_tensor and (storage := _torch_private.dense_storage_id(each)) in by_storage:
             by_storage[storage][id(each)] = each
-    return [_covering(list(aliases.values())) for aliases in by_storage.values()]
+    return [covering(list(aliases.values())) for aliases in by_storage.values()]
 
 
-def _covering(tensors: list[torch.Tensor]) -> _Aliases:
+def covering(tensors: list[torch.Tensor]) -> Aliases:
     starts, ends = [], []
     for each in tensors:
         if each.numel():
@@ -145,10 +142,19 @@ def _covering(tensors: list[torch.Tensor]) -> _Aliases:
             )
     start = min(starts, default=0)
     start -= start % max(each.element_size() for each in tensors)
-    return _Aliases(tensors, start, max(ends, default=0) - start)
+    return Aliases(tensors, start, max(ends, default=0) - start)
 
 
-def _bytes_of(group: _Aliases) -> torch.Tensor:
+def lay_out(groups: list[Aliases]) -> tuple[list[int], int]:
+    """Their offsets in one block, and its size."""
+    offsets, total = [], 0
+    for group in groups:
+        offsets.append(total + -total % _ALIGNMENT)
+        total = offsets[-1] + group.nbytes
+    return offsets, total
+
+
+def bytes_of(group: Aliases) -> torch.Tensor:
     import torch
 
     first = group.tensors[0]
@@ -164,7 +170,7 @@ def _alike(old: torch.Tensor, flat: torch.Tensor, start: int) -> torch.Tensor:
     with torch.inference_mode(old.is_inference()):
         new = torch.empty(0, dtype=old.dtype, device=flat.device)
         new.set_(flat.untyped_storage(), offset if old.numel() else 0, old.shape, old.stride())
-        _torch_private.copy_bits(old, new)
+        _torch_private.set_bits(new, old.is_conj(), old.is_neg())
     return new
 
 

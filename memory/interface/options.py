@@ -15,6 +15,7 @@ from memory.interface.sizes import Size, format_size, parse_size
 
 STRATEGIES = ("pool", "direct", "torch")
 JOB_LEVELS = ("job_limit", "job_soft_limit")
+SPILL_LIMIT = "90%"  # of a job that may spill, and has no other
 _MOST_SIM_DEVICES = 256
 T = TypeVar("T")
 
@@ -138,6 +139,24 @@ def _job(value: Any) -> bool:
     return _flag("job", value)
 
 
+def absolute_folder(value: Any, name: str) -> str | None:
+    if value is None:
+        return None
+    if not isinstance(value, str | os.PathLike):
+        raise InvalidTypeError(f"{name} must be a folder's path, got {value!r}")
+    if not (path := os.fsdecode(value)) or "\0" in path:
+        raise InvalidValueError(f"{name} must be a folder's path, got {value!r}")
+    return os.path.realpath(os.path.expanduser(path))
+
+
+def _disk_dir(value: Any) -> str | None:
+    return absolute_folder(value, "disk_dir")
+
+
+def _spill(value: Any) -> str | None:
+    return absolute_folder(value, "spill")
+
+
 def read_variable(name: str) -> tuple[str, str]:
     """The variable that sets something, and its text."""
     variable = f"DEVICE_MEMORY_{name.upper()}"
@@ -162,8 +181,7 @@ class InitOptions(TypedDict, total=False):  # what a type checker knows of `Opti
     limit: Size | Mapping[Any, Size | None] | None
     """A cap on `allocated`, as in `set_limit`. By default there is none."""
     idle_seconds: float | None
-    """When idle `cpu` and `shared` memory goes back to the system: 10 by default, None for never.
-    """
+    """When idle memory of `cpu`, `shared` and `disk` goes back: 10 by default, None for never."""
     sim_devices: int | Sequence[SimDevice | Sequence[Size] | Mapping[str, Size]]
     """Simulated accelerators: a count, or a `SimDevice` for each. By default there are none."""
     debug: bool
@@ -176,6 +194,14 @@ class InitOptions(TypedDict, total=False):  # what a type checker knows of `Opti
     """A cap on the host memory of that job, which it turns on. By default there is none."""
     job_soft_limit: Size | None
     """A lower level, which refuses nothing, for `past_soft_limit`. It turns the job on too."""
+    disk_dir: str | os.PathLike[str] | None
+    """The folder of the place `disk`. The default is that of `spill`, or else the first of
+    `$TMPDIR`, `/var/tmp` and `/tmp` that is on a suitable disk.
+    """
+    spill: str | os.PathLike[str] | None
+    """A folder for the large tensors and arrays of `install()` that do not fit the job's limit,
+    which is 90% if it has none. By default nothing spills.
+    """
 
 
 @attrs.frozen(kw_only=True)
@@ -191,6 +217,8 @@ class Options:
     job: bool = attrs.field(default=False, converter=_job)
     job_limit: Size | None = attrs.field(default=None, converter=_job_limit)
     job_soft_limit: Size | None = attrs.field(default=None, converter=_job_soft_limit)
+    disk_dir: str | None = attrs.field(default=None, converter=_disk_dir)
+    spill: str | None = attrs.field(default=None, converter=_spill)
 
     @classmethod
     def from_environment(cls, given: Mapping[str, Any]) -> Options:
@@ -239,3 +267,4 @@ class Settings:
     debug: bool = False
     idle_seconds: float | None = None
     huge_pages: str = "auto"
+    disk_dir: str | None = None

@@ -26,7 +26,7 @@ class Place:
     __slots__ = ("index", "is_host", "kind")
     kind: str  # such as "cpu" or "cuda"
     index: int | None  # from 0 to 255; always 0 on the host
-    is_host: bool  # whether it is `cpu`, `pinned` or `shared`
+    is_host: bool  # whether it is `cpu`, `pinned`, `shared` or `disk`
 
     def __new__(cls, kind: str, index: int | None = None) -> Place:
         if type(kind) is str and type(index) is int and (kind, index) in _interned:
@@ -100,3 +100,4 @@ else:  # a real union, which annotations can use at run time, without loading to
 CPU = Place("cpu")
 PINNED = Place("pinned")
 SHARED = Place("shared")
+DISK = Place("disk")

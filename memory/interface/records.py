@@ -158,6 +158,28 @@ class ProcessStats(Record):
 
 
 @attrs.frozen(kw_only=True, repr=False)
+class SpillStats(Record):
+    """What a job has put on files, since it did not fit. The figures are bytes."""
+
+    folder: str
+    """Where the files are."""
+    current: int
+    """What is on files now."""
+    peak: int
+    """The most that `current` has been."""
+    total: int
+    """All that has ever been put on files."""
+    read: int
+    """What the job has read from disks since it first spilled. The kernel does not count by file,
+    so this includes the job's other files.
+    """
+    written: int
+    """Likewise what it has written, or is due to write."""
+    lines: dict[str, int] = attrs.field(factory=dict, hash=False)
+    """`total` by source line, for the ten largest."""
+
+
+@attrs.frozen(kw_only=True, repr=False)
 class JobStats(Record):
     """A process and all its descendants. The figures are bytes."""
 
@@ -179,3 +201,5 @@ class JobStats(Record):
     """What else counts against the container: `other_processes`, `tmpfs`, `locked_files`, `kernel`
     and `supervisor`. It is empty outside a container, and where the job has only a share of one.
     """
+    spill: SpillStats | None = None
+    """What is on files, or None for a job that may not spill."""

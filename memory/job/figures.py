@@ -6,7 +6,7 @@ import json
 
 from memory._errors import StateError
 from memory._native import job as native
-from memory.interface.records import JobStats, ProcessStats
+from memory.interface.records import JobStats, ProcessStats, SpillStats
 
 
 def job_stats() -> JobStats:
@@ -14,4 +14,5 @@ def job_stats() -> JobStats:
         raise StateError("job_stats() needs memory.init(job=True), or `device-memory run`")
     job = json.loads(text)
     del job["time"]
+    job["spill"] = job["spill"] and SpillStats(**job["spill"])
     return JobStats(**job | {"processes": tuple(ProcessStats(**each) for each in job["processes"])})

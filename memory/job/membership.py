@@ -16,16 +16,17 @@ from memory._importing import when_imported
 from memory._native import job as native
 from memory._native.signals import Ignoring
 from memory.hooks import installation
-from memory.interface.options import JOB_LEVELS, Options
+from memory.interface.options import JOB_LEVELS, SPILL_LIMIT, Options
 from memory.interface.sizes import format_size, parse_size
 from memory.interface.threads import ProcessLock
-from memory.job import arrow, inheritance
+from memory.job import arrow, inheritance, spilling
 
 
 class _Process:
     lock = ProcessLock()
     holders: frozenset[object] = frozenset()
     first: int | None = None  # its pid, if it is the first Python of its job
+    inherited_spill = b""  # the folder that its job had when it joined
     given_switches: Collection[str] = ()  # those that `run` turns on in every member
 
 
@@ -48,6 +49,7 @@ def let_go(holder: object) -> None:
         if holder in _Process.holders:
             _Process.holders -= {holder}
             if not _Process.holders:
+                spilling.switch(b"")
                 native.leave_jobs()
                 inheritance.take_back_job(os.environ)
 
@@ -64,6 +66,8 @@ def _join_inherited() -> None:
     for address in find_jobs():
         with Ignoring(OSError):  # the variable may have outlived its job, or left its machine
             native.join_job(address, process_name())
+    _Process.inherited_spill = native.spill_folder()
+    spilling.switch(_Process.inherited_spill)
     supervisors = native.supervisors()
     is_top = bool(supervisors) and not _has_python_above(supervisors[-1][0])
     _Process.first = os.getpid() if is_top else None
@@ -123,10 +127,12 @@ def process_name() -> str:
 
 
 class TableJob:
-    """The options `job`, `job_limit` and `job_soft_limit` of one table."""
+    """The options `job`, `job_limit`, `job_soft_limit` and `spill` of one table."""
 
     def __init__(self, total_memory: Callable[[], int]) -> None:
         self._total_memory = total_memory
+        self._spill: str | None = None
+        self._has_default_limit = False
 
     def apply(self, options: Options, changed: Collection[str]) -> None:
         sizes = {name: self._size(options, name) for name in JOB_LEVELS}
@@ -136,7 +142,8 @@ class TableJob:
                 f"job_soft_limit must be below job_limit={options.job_limit!r}, "
                 f"got {options.job_soft_limit!r}"
             )
-        if is_wanted := options.job or limit is not None or soft_limit is not None:
+        has_level = limit is not None or soft_limit is not None
+        if is_wanted := options.job or options.spill is not None or has_level:
             hold(self)
         for name in (name for name in JOB_LEVELS if name in changed and native.is_in_job()):
             kept = native.set_job_level(name == "job_soft_limit", sizes[name], is_first())
@@ -147,14 +154,31 @@ class TableJob:
                     RuntimeWarning,
                     stacklevel=4,
                 )
+        self._has_default_limit &= "job_limit" not in changed
+        self._spill_to(options.spill)
         if not is_wanted:
             let_go(self)
+
+    def _spill_to(self, folder: str | None) -> None:
+        if folder != self._spill:
+            wanted = os.fsencode(folder or "") or _Process.inherited_spill
+            native.set_spill_folder(wanted)
+            spilling.switch(wanted)
+            self._spill = folder
+        if folder is not None and native.job_limit() is None:
+            limit = parse_size(SPILL_LIMIT, "job_limit", self._total_memory)
+            native.set_job_level(False, limit, is_first())
+            self._has_default_limit = True
+        elif folder is None and self._has_default_limit:
+            native.set_job_level(False, None, is_first())
+            self._has_default_limit = False
 
     def _size(self, options: Options, name: str) -> int | None:
         size = getattr(options, name)
         return None if size is None else parse_size(size, name, self._total_memory)
 
     def close(self) -> None:
+        self._spill_to(None)
         for soft in (False, True) if self in _Process.holders else ():
             native.set_job_level(soft, None, is_first())
         let_go(self)

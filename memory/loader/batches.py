@@ -18,6 +18,7 @@ from memory._native.operands import move_bytes
 from memory.loader.worker_blocks import WorkerBlocks
 from memory.shared import reductions, sharing
 from memory.shared.reductions import Reduced
+from memory.shared.spilled_storages import move_storage
 
 Order = Literal["C", "F"]
 _SMALLEST_ARRAY = 2048  # a smaller one is quicker inside the message
@@ -86,7 +87,7 @@ class BatchPickler:
         lease = self._blocks.take(nbytes)
         move_bytes(lease.address, storage.data_ptr(), nbytes)
         if moves:
-            _move(storage, lease.storage(0, nbytes))
+            move_storage(storage, lease.storage(0, nbytes))
         return reductions.rebuild_storage, (sharing.send(lease), 0, nbytes, True)
 
     def _is_worth_moving(self, storage: torch.UntypedStorage) -> bool:
@@ -116,13 +117,6 @@ class BatchPickler:
 def _is_dense_on_cpu(tensor: torch.Tensor) -> bool:
     is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
     return is_dense and tensor.is_cpu
-
-
-def _move(storage: torch.UntypedStorage, copy: torch.UntypedStorage) -> None:
-    """All tensors on the storage are on the copy from now on, as torch's own sharing has it."""
-    _torch_private.swap_storages(storage, copy)
-    if not copy.resizable():  # an array may point at the old bytes
-        vars(storage)["_memory_moved_from"] = copy
 
 
 def rebuild_tensor(storage: torch.UntypedStorage, dtype: torch.dtype, *layout: Any) -> torch.Tensor:

@@ -8,16 +8,18 @@ import os
 import resource
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import attrs
 
 from memory._lifecycle import init_unasked
+from memory._native import spill
 from memory._native.handles import Allocation
 from memory._native.leases import Lease
 from memory._native.shared import SharedPool, check_sharing
 from memory.allocators.facade import Facade, standard_facade
 from memory.interface.options import JOB_LEVELS, Options
-from memory.interface.place import SHARED
+from memory.interface.place import DISK, SHARED
 from memory.shared import sharing
 
 _IDLE_SECONDS = 1  # a worker that has made no batch for this long is not what holds the job up
@@ -56,7 +58,8 @@ class WorkerBlocks:
     @functools.cached_property
     def _facade(self) -> Facade | None:
         """Found late, since the worker's own code may call init(), or put in a table of its own."""
-        options = attrs.evolve(self._options or Options(), job=False, **dict.fromkeys(JOB_LEVELS))
+        levels: dict[str, Any] = dict.fromkeys(JOB_LEVELS)
+        options = attrs.evolve(self._options or Options(), job=False, spill=None, **levels)
         init_unasked(**attrs.asdict(options, recurse=False))
         return standard_facade()
 
@@ -74,10 +77,12 @@ class WorkerBlocks:
 
     def take(self, nbytes: int) -> Lease:
         block = self._wait_for_cached(nbytes) if nbytes >= _SMALLEST_WAITED_FOR else None
-        block = block or self._pool.take(nbytes)
+        place = DISK if block is None and spill.would_spill(nbytes) else SHARED
+        if block is None and place is SHARED:
+            block = self._pool.take(nbytes)
         if block is None:  # the facade makes room, or raises
             assert self._facade is not None
-            block = self._facade.allocate(self._facade.arenas.get(SHARED), nbytes, None, None)
+            block = self._facade.allocate(self._facade.arenas.get(place), nbytes, None, None)
         lease = block._lease()
         lease.is_batch = True
         return lease

@@ -27,7 +27,7 @@ _BATCH = 20_000  # births and deaths between two reports of progress
 _NO_END = 1 << 62
 _OWN_PAGES = -1  # in place of a stream's label
 # Of the places whose pool has pages. The others have whole segments.
-_PAGE_SIZES = {"cpu": 4 << 10, "shared": 4 << 10, "sim": 4 << 10, "cuda": 2 << 20}
+_PAGE_SIZES = {"cpu": 4 << 10, "shared": 4 << 10, "disk": 2 << 20, "sim": 4 << 10, "cuda": 2 << 20}
 
 
 class _Phantom(Backend):

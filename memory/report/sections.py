@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from memory.interface.sizes import format_size
 from memory.recording.owners import NO_MODULE, NO_TAG
+from memory.recording.spill_words import describe_spill
 from memory.report.analyse.summary import Row, file_warnings, job_summary, summarize
 from memory.report.read.history import Trace
 from memory.report.table import Table
@@ -99,6 +100,10 @@ def overview(trace: Trace) -> Iterable[str | Table]:
         yield f"Also in the container: {', '.join(parts).replace('_', ' ')}."
     if last != peak:
         yield f"When last seen, {_sample(last)}."
+    if (spill := last["spill"]) and spill["total"]:
+        yield f"It {describe_spill(spill)}."
+        lines = spill["lines"].items()
+        yield Table(("Spilled", "Source line"), [(format_size(n), line) for line, n in lines])
 
 
 def _last_event(trace: Trace) -> str:

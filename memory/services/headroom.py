@@ -17,7 +17,7 @@ def headroom(arenas: Arenas, arena: Arena) -> int:
     pending.poll()
     room = arena.ledger.room()
     try:
-        room = _on_host(arenas, arena, room) if arena.host else _on_device(arena, room)
+        room = _on_host(arenas, arena, room) if arena.is_in_ram else _on_device(arena, room)
     except UnsupportedError:  # the device does not say what is free
         if room >= 1 << 63:
             raise
@@ -29,7 +29,7 @@ def _on_host(arenas: Arenas, arena: Arena, allowed: int) -> int:
     allowed = min(allowed, job_headroom())
     room = arena.backend.usage(0).free + arena.ledger.releasable()
     cpu = arenas.get(CPU)
-    committed = cpu.ledger.counter(True).current
+    committed = cpu.ledger.counter(True).current - cpu.ledger.spilled()
     if allowed <= room - committed:  # which spares the look at the pages
         return allowed
     resident = cpu.host.resident_bytes() if cpu.host else None

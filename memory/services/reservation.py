@@ -113,14 +113,14 @@ def _parking_place(facade: Facade, keep: bool, to: PlaceLike | None) -> Place | 
     if not keep:
         raise InvalidValueError(f"keep=False parks nothing, so it takes no to={to!r}")
     if not Place.of(to).is_host:
-        raise InvalidValueError(f"to must be a host place, such as 'cpu' or 'pinned', got {to!r}")
+        raise InvalidValueError(f"to must be a host place, such as 'cpu' or 'disk', got {to!r}")
     return facade.arenas.devices.resolve(to)
 
 
 def _nowhere_to_park(where: str) -> UnsupportedError:
     return UnsupportedError(
         f"sleep(keep=True) parks a device's contents on the host, and {where} already; pass "
-        "keep=False to give the pages back"
+        "to='disk', or keep=False to give the pages back"
     )
 
 

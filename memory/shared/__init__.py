@@ -1,1 +1,1 @@
-"""The place `shared`, and the messages that carry its blocks to other processes."""
+"""The places `shared` and `disk`, the messages that carry their blocks, and shared data sets."""

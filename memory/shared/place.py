@@ -17,7 +17,7 @@ class SharedBackend(HostBackend):
 
     kind = "shared"
     strategies = ("pool",)
-    options = ("idle_seconds",)
+    options: tuple[str, ...] = ("idle_seconds",)
     own_strategy = SharedStrategy
     shares_pages_with_children = is_shared = True
 

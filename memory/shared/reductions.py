@@ -1,4 +1,4 @@
-"""Has multiprocessing send the handles and tensors of the shared place by reference."""
+"""Has multiprocessing send the handles and tensors of `shared` and `disk` by reference."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from memory._native.handles import Allocation, Handle, View, handle_at
 from memory._native.leases import Lease
 from memory._native.shared import Hold, has_unread_messages
 from memory.interface.buffer import Buffer
-from memory.interface.place import SHARED
-from memory.shared import queued_handles, sharing
+from memory.interface.place import DISK, SHARED, Place
+from memory.shared import queued_handles, sharing, spilled_storages
 
 if TYPE_CHECKING:
     import torch
@@ -58,16 +58,21 @@ def _register_storages() -> None:
     # torch would move such a storage off its block.
     _patches.IS_SHARED.apply(lambda original, self: bool(_lease_under(self)) or original(self))
     _patches.SHARE_MEMORY.apply(
-        lambda original, self: self if _lease_under(self) else original(self)
+        lambda original, self: self if _lease_for_sharing(self) else original(self)
     )
+
+
+def _lease_for_sharing(storage: torch.UntypedStorage) -> Lease | None:
+    """None leaves it to torch, which copies it to shared RAM."""
+    return _lease_under(storage) or spilled_storages.move_unless_it_fits(storage)
 
 
 def _reduce_handle(rebuild: Callable[..., Handle], handle: Handle, *more: Any) -> Reduced | None:
     view = queued_handles.bytes_to_send(handle)
-    if view.place is not SHARED:
+    if view.place not in (SHARED, DISK):
         return None
     if not view.nbytes:
-        return rebuild, (None, 0, 0, *more)
+        return rebuild, (view.place, 0, 0, *more)
     lease = _lease_around(view.ptr, view.nbytes)
     if lease is None:
         return None
@@ -79,7 +84,7 @@ def _reduce_buffer(buffer: Buffer) -> Reduced | None:
 
 
 def _reduce_storage(storage: torch.UntypedStorage) -> Reduced | None:
-    if (lease := _lease_under(storage)) is None:
+    if (lease := _lease_for_sharing(storage)) is None:
         return None
     if lease.is_batch and _uses_named_files():
         _leave_to_torch(storage, lease)
@@ -152,14 +157,14 @@ def _lease_around(address: int, nbytes: int) -> Lease | None:
     return lease if type(lease.owner) is Hold else None
 
 
-def _receive(reference: sharing.Reference | None) -> Allocation:
+def _receive(reference: sharing.Reference | Place) -> Allocation:
     enable()
-    if reference is None:
-        return sharing.receiver().empty()
+    if isinstance(reference, Place):  # of a handle with no bytes
+        return sharing.receiver(reference).empty()
     return sharing.receive(*reference)
 
 
-def rebuild_allocation(reference: sharing.Reference | None, offset: int, nbytes: int) -> Handle:
+def rebuild_allocation(reference: sharing.Reference | Place, offset: int, nbytes: int) -> Handle:
     block = _receive(reference)
     if offset:  # only a user's allocator hands out part of a block
         return block.view(offset, nbytes)
@@ -167,12 +172,12 @@ def rebuild_allocation(reference: sharing.Reference | None, offset: int, nbytes:
     return block
 
 
-def rebuild_view(reference: sharing.Reference | None, offset: int, nbytes: int) -> View:
+def rebuild_view(reference: sharing.Reference | Place, offset: int, nbytes: int) -> View:
     return _receive(reference).view(offset, nbytes)
 
 
 def rebuild_buffer(
-    reference: sharing.Reference | None, offset: int, nbytes: int, tag: str | None
+    reference: sharing.Reference | Place, offset: int, nbytes: int, tag: str | None
 ) -> Handle:
     block = rebuild_allocation(reference, offset, nbytes)
     return Buffer._around(block, tag) if isinstance(block, Allocation) else block
@@ -187,8 +192,12 @@ def rebuild_storage(
     return lease.storage(offset, nbytes)
 
 
-def rebuild_export(
-    reference: sharing.Reference,
+def rebuild_export(reference: sharing.Reference, *layout: Any) -> torch.Tensor:
+    return export_on(_receive(reference), *layout)
+
+
+def export_on(
+    block: Allocation,
     offset: int,
     nbytes: int,
     dtype: torch.dtype,
@@ -196,7 +205,8 @@ def rebuild_export(
     strides: tuple[int, ...],
     start: int,
 ) -> torch.Tensor:
-    flat = _receive(reference)._lease().tensor(dtype, offset, nbytes - nbytes % dtype.itemsize)
+    """`offset` and `nbytes` are its storage's, and `start` counts elements within that."""
+    flat = block._lease().tensor(dtype, offset, nbytes - nbytes % dtype.itemsize)
     return flat.as_strided(shape, strides, flat.storage_offset() + start).detach()
 
 

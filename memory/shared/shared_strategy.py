@@ -1,4 +1,4 @@
-"""The strategy `pool` on the shared place, where a block's last holder may be another process."""
+"""The strategy `pool` on `shared` and `disk`, whose blocks other processes may hold last."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from memory.interface.options import Settings
 from memory.interface.streams import Stream
 from memory.shared import queued_handles
 
-_NO_ROOM = (0, errno.ENOMEM, errno.ENOSPC, errno.EFBIG, errno.EINVAL, errno.EOVERFLOW)
+_NO_ROOM = (0, errno.ENOMEM, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EINVAL, errno.EOVERFLOW)
 
 
 class SharedStrategy(PoolStrategy):
@@ -31,10 +31,13 @@ class SharedStrategy(PoolStrategy):
         block = self.shared_pool.take(nbytes)
         if block is None and (failure := self.shared_pool.take_failure()) not in _NO_ROOM:
             raise BackendError(
-                f"{self.place} could not open its file: {os.strerror(failure)}. It needs Linux, "
-                "with /proc mounted, and one free file descriptor"
+                f"{self.place} could not open its file: {os.strerror(failure)}. It needs "
+                f"{self._needs()}, with /proc mounted, and one free file descriptor"
             )
         return block
+
+    def _needs(self) -> str:
+        return "Linux"
 
     def take_gap(self, nbytes: int, stream: Stream | None) -> Allocation | None:
         return self.shared_pool.take_gap(nbytes)

@@ -1,4 +1,4 @@
-"""The shared place of this process, and the references that carry its blocks to another."""
+"""This process's `shared` and `disk`, and the references that carry their blocks to another."""
 
 from __future__ import annotations
 
@@ -19,8 +19,9 @@ from memory._native.shared import SharedPool
 from memory._native.signals import Ignoring
 from memory.allocators.facade import Facade, standard_facade
 from memory.backends.reuse import ReusePolicy
-from memory.interface.place import SHARED
+from memory.interface.place import DISK, SHARED, Place
 from memory.shared import queued_handles
+from memory.shared.disk import DiskBackend
 from memory.shared.open_files import OpenFile
 from memory.shared.place import SharedBackend
 from memory.shared.shared_strategy import SharedStrategy
@@ -35,21 +36,22 @@ _WHY_NOT_SENT = {
 }
 
 
-def pool_of(facade: Facade) -> SharedPool:
-    return cast(SharedStrategy, facade.arenas.get(SHARED).strategy).shared_pool
+def pool_of(facade: Facade, place: Place = SHARED) -> SharedPool:
+    return cast(SharedStrategy, facade.arenas.get(place).strategy).shared_pool
 
 
-def receiver() -> SharedPool:
+def receiver(place: Place) -> SharedPool:
     """A process's arguments arrive before its code can call init(), and it need never call it."""
     facade = standard_facade()
-    return _uncounted_receiver() if facade is None else pool_of(facade)
+    return _uncounted_receiver(place) if facade is None else pool_of(facade, place)
 
 
 @functools.cache
-def _uncounted_receiver() -> SharedPool:
+def _uncounted_receiver(place: Place) -> SharedPool:
     """It has no memory of its own to give."""
-    ledger, reuse = Ledger(str(SHARED), True, True), ReusePolicy(place=SHARED)
-    made = SharedPool(Pool(ledger, SHARED, SharedBackend(), None, reuse))
+    backend = DiskBackend() if place is DISK else SharedBackend()
+    ledger = Ledger(str(place), True, True, backend.is_on_disk)
+    made = SharedPool(Pool(ledger, place, backend, None, ReusePolicy(place=place)))
     made.before_free = queued_handles.keep_if_queued
     return made
 
@@ -57,6 +59,7 @@ def _uncounted_receiver() -> SharedPool:
 class Route(NamedTuple):
     """How a receiver gets at the sender's file."""
 
+    place: Place
     file: OpenFile
     copy: DupFd | None  # for a sender whose /proc entry is closed, as it is after setuid()
 
@@ -73,7 +76,7 @@ def send(lease: Lease) -> Reference:
     except OSError as error:
         why = _WHY_NOT_SENT.get(error.errno or 0, str(error))
         raise StateError(f"a shared block cannot be sent: {why}") from None
-    route = _route(os.getpid(), ticket[0], descriptor)
+    route = _route(os.getpid(), ticket[0], descriptor, lease.source.place)
     if _libc().prctl(_PR_GET_DUMPABLE) != 1:
         with no_fork():
             from multiprocessing import reduction
@@ -84,7 +87,7 @@ def send(lease: Lease) -> Reference:
 
 def receive(ticket: Ticket, route: Route, may_be_sent: bool = True) -> Allocation:
     """A block that is not to be sent on needs no descriptor, once its owner has ended."""
-    pool = receiver()
+    pool = receiver(route.place)
     try:
         if route.copy is None and (block := pool.receive(ticket, may_be_sent)) is not None:
             return block
@@ -112,9 +115,9 @@ def _libc() -> ctypes.PyDLL:
 
 
 @functools.lru_cache(maxsize=64)
-def _route(pid: int, token: int, descriptor: int) -> Route:
+def _route(pid: int, token: int, descriptor: int, place: Place) -> Route:
     """One object for all the blocks of a file, so that a message has it once."""
-    return Route(OpenFile.of(descriptor), None)
+    return Route(place, OpenFile.of(descriptor), None)
 
 
 def _has_ended(pid: str) -> bool:

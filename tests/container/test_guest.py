@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from guest import Guest, why_unavailable
-from helpers import COMMAND, MiB, needs_program
+from helpers import COMMAND, MiB, needs_program, python
 from journals import run as command
 
 SIZE = 400 * MiB
@@ -135,3 +135,26 @@ def test_swap_is_room_only_where_the_container_may_use_it(guest):
         guest.shell("swapoff /dev/vdb")
     assert (without.stdout, without.oom_kills) == ("refused\n", 0), without.stderr
     assert with_swap.stdout == f"{130 * MiB}\n", with_swap.stderr
+
+
+@pytest.mark.parametrize("name", ["embeddings", "forked"])
+def test_a_job_of_three_times_its_container_finishes_by_spilling(guest, name):
+    size = 160 * MiB
+    argv = [Path(__file__).with_name("outgrow.py"), name, 3 * size // MiB]
+    result = guest.run([*RUN, "--spill", "/scratch", *argv], size, env={"COUNT_DISK": 1})
+    assert (result.returncode, result.oom_kills) == (0, 0), result.stderr
+    found = json.loads(result.stdout)
+    assert found["result"] == json.loads(python(*argv).stdout)["result"]
+    if name == "embeddings":
+        assert 1.5 * size < found["pass"]["read"] < 2.9 * size, found
+        assert found["pass"]["written"] < 0.05 * found["temporaries"], found
+
+
+def test_a_disk_that_fills_gives_errors_and_no_bus_error(guest):
+    guest.shell("mkfs.ext4 -qF -m0 /dev/vdb 64M; mkdir -p small; mount /dev/vdb small")
+    try:
+        argv = [sys.executable, Path(__file__).with_name("fill_disk.py")]
+        result = guest.run(argv, env={"SMALL": "/scratch/small"})
+    finally:
+        guest.shell("umount small")
+    assert (result.returncode, result.stdout) == (0, "refused\n"), result.stderr

@@ -83,7 +83,7 @@ def test_the_cores_state_exists_once():
 
 def late_imports(node, in_function=False):
     """Those in functions, outside `with no_fork()`. torch is loaded by whoever has a tensor."""
-    if isinstance(node, ast.With) and ast.unparse(node.items[0]) == "no_fork()":
+    if isinstance(node, ast.With) and ast.unparse(node.items[0]).endswith("no_fork()"):
         return []
     if isinstance(node, ast.Import | ast.ImportFrom):
         text = ast.unparse(node)

@@ -89,7 +89,8 @@ def test_the_public_surface_is_as_pinned():
 
 @pytest.mark.parametrize("package", [memory, memory.testing, device_contexts])
 def test_nothing_else_looks_public(package):
-    names = {n for n, value in vars(package).items() if n[0] != "_" and not inspect.ismodule(value)}
+    members = inspect.getmembers(package, lambda value: not inspect.ismodule(value))
+    names = {name for name, _ in members if name[0] != "_"}
     assert names == set(package.__all__)
 
 

@@ -3,6 +3,7 @@
 from libc.stdint cimport int64_t, uint32_t as u32, uint64_t as u64
 from libcpp cimport bool as cbool
 from libcpp.atomic cimport atomic
+from libcpp.string cimport string
 
 from memory._native.cpp.pool cimport *
 
@@ -39,3 +40,17 @@ cdef extern from "hooks/tracker.hpp" namespace "dm" nogil:
     void begin_own_allocation()
     void end_own_allocation()
     const int tracker_api  # only its address is used
+
+cdef extern from "hooks/spill.hpp" namespace "dm" nogil:
+    enum class Outlook:
+        Brief
+
+    cppclass Spill:
+        void set_folder(string& folder, string& own_code) except +
+        string folder() except +
+        cbool may_spill(u64 nbytes)
+        cbool is_spilled(u64 address)
+        cbool has_room(u64 nbytes, Outlook) except +
+        string why_no_fork() except +
+
+    Spill spill

@@ -26,6 +26,7 @@ cdef extern from "job/member.hpp" namespace "dm" nogil:
 
     cppclass Text "dm::SharedText<1>":
         string read() except +
+        void write(string&)
 
     cppclass ChannelHub:
         atomic[cbool] is_open
@@ -35,7 +36,7 @@ cdef extern from "job/member.hpp" namespace "dm" nogil:
         u32 founder
         cbool is_supervised
         u64* ceilings
-        Text settings, figures
+        Text settings, figures, spill_folder
         atomic[u32] helper
         ChannelHub hub
         u64 level(Level)
@@ -75,7 +76,7 @@ cdef extern from "job/member.hpp" namespace "dm" nogil:
     cppclass Settings "dm::Watch::Settings":
         cbool is_supervised, with_channels
         u64 limit, soft_limit
-        string for_members
+        string for_members, spill_folder
 
     cppclass Watch:
         int start(Settings&) except +

@@ -64,12 +64,13 @@ cdef extern from "pool/resize.hpp" namespace "dm" nogil:
         Device
         Private
         Shared
+        Disk
 
     cppclass Ledger:
         Ledger(string& name, Memory) except +
         u32 id
         Gauge allocated, reserved
-        AtomicCount tracked
+        AtomicCount tracked, spilled
         atomic[cbool] caps_torch
         void set_limit(u64)
         void set_budget(Tag*, cbool has_budget, u64 nbytes) except +

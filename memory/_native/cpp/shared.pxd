@@ -3,13 +3,14 @@
 from libc.stdint cimport int64_t, uint32_t as u32, uint64_t as u64
 from libcpp cimport bool as cbool
 from libcpp.atomic cimport atomic
+from libcpp.string cimport string
 
 from memory._native.cpp.pool cimport *
 
 
 cdef extern from "shared/sharing.hpp" namespace "dm" nogil:
     cppclass SharedPages(PageSource):
-        SharedPages() except +
+        SharedPages(string& folder) except +
         Pool* pool
         atomic[double] idle_seconds
         atomic[int] failure
@@ -25,6 +26,7 @@ cdef extern from "shared/sharing.hpp" namespace "dm" nogil:
         cbool is_sole()
         cbool allocate(SharedPages&, u64 nbytes, Reach) except +
         int send(Ticket&, int& descriptor)
+        Ticket identify(int& descriptor)
         int receive(Ticket&, int descriptor, Pool& counting, cbool may_be_sent) except +
 
     void collect_shared()
@@ -32,3 +34,7 @@ cdef extern from "shared/sharing.hpp" namespace "dm" nogil:
     cbool is_held(Ticket&)
     cbool has_unread_messages()
     int try_sharing() except +
+
+cdef extern from "os/disk.hpp" namespace "dm" nogil:
+    u64 disk_room(string& folder)
+    string why_not_a_disk(string& folder) except +

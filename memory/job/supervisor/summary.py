@@ -68,6 +68,7 @@ def _summary(history: dict[str, Any], status: int | None) -> dict[str, Any]:
     killed = status is not None and os.WIFSIGNALED(status)
     return {
         **history["peak"],
+        "spill": history["last"]["spill"],
         "unattributed": words.unattributed(history["peak"]),
         "complete": status is not None and is_complete(status),
         "status": None if status is None or killed else os.WEXITSTATUS(status),

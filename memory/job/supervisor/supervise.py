@@ -30,6 +30,7 @@ class Plan(NamedTuple):
     job_limit: int | None
     soft_limit: int | None
     soft_signal: int
+    spill: str | None
     summary: Path | None
     record: Path | None
     most_events: int
@@ -51,7 +52,8 @@ def supervise(plan: Plan) -> NoReturn:
     summary, recording = _claim_files(plan)
     settings = json.dumps({"switches": plan.switches, "limit": plan.limit})
     try:
-        watch = Watch(plan.job_limit, plan.soft_limit, recording is not None, settings)
+        spill = os.fsencode(plan.spill or "")
+        watch = Watch(plan.job_limit, plan.soft_limit, recording is not None, settings, spill)
     except OSError as error:
         raise BackendError(f"the job cannot be followed: {error}") from None
     if summary is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import signal
 from collections import Counter
 from collections.abc import Iterator
@@ -10,9 +11,12 @@ from typing import Any
 
 from memory.interface.sizes import format_size
 from memory.recording.owners import as_text
+from memory.recording.spill_words import describe_spill
 
 Data = dict[str, Any]
 _MOST_PROCESSES, _MOST_FILES, _SMALLEST_FILE = 8, 3, 16 << 20
+_MOST_LINES = 5
+_UNNAMED = re.compile(r"/(#|\.device-memory-)\d+ \(deleted\)$")
 _CONTAINER = {
     "other_processes": "other processes",
     "tmpfs": "files in a tmpfs",
@@ -51,6 +55,10 @@ def describe(history: Data, records: bool) -> Iterator[str]:
     yield f"job peak {_totals(peak)}"
     if before is None or peak["used"] > 1.05 * before["used"]:
         yield from _holders(peak)
+    if (spill := history["last"]["spill"]) and spill["total"]:
+        yield describe_spill(spill)
+        for line, nbytes in list(spill["lines"].items())[:_MOST_LINES]:
+            yield f"  {format_size(nbytes)} from {as_text(line)}"
     if history["past_soft_limit"] and (soft := history["last"]["soft_limit"]) is not None:
         yield f"the job passed its soft limit of {format_size(soft)}"
     unjoined = history["unjoined"] if records or peak["limit"] is not None else []
@@ -87,6 +95,8 @@ def _holders(job: Data) -> Iterator[str]:
         yield f"  {len(rest)} more: {format_size(sum(each['resident'] for each in rest))}"
     for key, word in (("largest_files", "mapped"), ("overwritten_files", "overwritten")):
         files = sum((Counter(each[key]) for each in largest), Counter[str]())
+        for path in [path for path in files if _UNNAMED.search(path)]:
+            files["unnamed files, as spilled blocks and the place disk have"] += files.pop(path)
         for path, nbytes in files.most_common(_MOST_FILES):
             if nbytes >= _SMALLEST_FILE:
                 yield f"  {word}: {format_size(nbytes)} of {as_text(path)}"

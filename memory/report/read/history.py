@@ -117,6 +117,7 @@ class JobSample(NamedTuple):
     limit: int | None
     processes: list[dict[str, Any]]  # `pid`, `name` and the bytes of each of PARTS
     container: dict[str, int]  # what else counts in `used`
+    spill: dict[str, Any] | None = None  # the fields of SpillStats
 
 
 @attrs.define(eq=False)

@@ -101,7 +101,14 @@ def _job_sample(note: dict[str, Any]) -> JobSample:
     given = dict(note.get("container") or {})
     container = {_text(name): _number(nbytes) for name, nbytes in given.items()}
     used = _number(note.get("used") or 0)
-    return JobSample(_number(note["time"]), used, limit, processes, container)
+    spill = _spill(note["spill"]) if note.get("spill") else None
+    return JobSample(_number(note["time"]), used, limit, processes, container, spill)
+
+
+def _spill(given: dict[str, Any]) -> dict[str, Any]:
+    sizes = {key: _number(given[key]) for key in ("current", "peak", "total", "read", "written")}
+    lines = {_text(line): _number(nbytes) for line, nbytes in dict(given["lines"]).items()}
+    return {"folder": _text(given["folder"]), **sizes, "lines": lines}
 
 
 def _number(value: Any) -> int:

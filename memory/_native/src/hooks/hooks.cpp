@@ -1,11 +1,17 @@
 #include "hooks/hooks.hpp"
 
+#include "hooks/spill.hpp"
+
 namespace dm {
 
 __thread char hook_failure[4096];
 
 Pool* prepare_for_hooks(Pool* pool) {
-  if (!pool->hook_caches) pool->hook_caches = new HookCaches;
+  if (pool->hook_caches) return pool;
+  auto caches = std::make_unique<HookCaches>();
+  caches->spilled = open_pool(*pool->ledger, nullptr, false, pool->label, pool->alignment, false);
+  caches->spilled->borrows = true;
+  pool->hook_caches = caches.release();
   return pool;
 }
 
@@ -74,9 +80,11 @@ static u64 try_hook_allocate(Pool& pool, u64 nbytes, HookOptions options, Reach 
 }
 
 // Null, with the reason left for the caller's error.
-static void* refuse_hooked(Pool& pool, u64 nbytes, const Block* old = nullptr) noexcept {
+static void* refuse_hooked(Pool& pool, u64 nbytes, const Block* old = nullptr,
+                           const std::string& more = {}) noexcept {
   try {
-    const std::string& message = refuse(pool, nbytes, UNLIMITED, old, Refused::HookedCall).message;
+    std::string& message = refuse(pool, nbytes, UNLIMITED, old, Refused::HookedCall).message;
+    if (!more.empty()) message += "\n" + more;
     std::snprintf(hook_failure, sizeof hook_failure, "%s", message.c_str());
   } catch (const std::bad_alloc&) {
     std::snprintf(hook_failure, sizeof hook_failure, "cpu out of memory.");
@@ -85,18 +93,39 @@ static void* refuse_hooked(Pool& pool, u64 nbytes, const Block* old = nullptr) n
 }
 
 // Dropping the cache helps where the system refused, and not where a limit did.
-DM_SLOW_PATH static void* retry_hook_allocate(Pool& pool, u64 nbytes, HookOptions options) {
-  if (is_admitted(pool, nbytes, nullptr)) {
-    release_cached(pool, UNLIMITED);
-    for (Reach reach : {Reach::Source, Reach::Gaps})
-      if (u64 address = try_hook_allocate(pool, nbytes, options, reach)) return pointer(address);
+DM_SLOW_PATH static u64 retry_hook_allocate(Pool& pool, u64 nbytes, HookOptions options) {
+  if (!is_admitted(pool, nbytes, nullptr)) return 0;
+  release_cached(pool, UNLIMITED);
+  for (Reach reach : {Reach::Source, Reach::Gaps})
+    if (u64 address = try_hook_allocate(pool, nbytes, options, reach)) return address;
+  return 0;
+}
+
+// Whichever of RAM and the disk is not wanted is still better than a refusal.
+DM_SLOW_PATH static void* allocate_or_spill(Pool& pool, u64 nbytes, HookOptions options) try {
+  Placement placement = spill.place(nbytes);
+  u64 address = 0;
+  std::string why;
+  if (placement.in_ram == nbytes) {
+    address = try_hook_allocate(pool, nbytes, options, Reach::Source);
+    placement.in_ram = 0;
   }
+  if (!address) {
+    if (u64 spilled = spill.allocate(pool, nbytes, placement, why)) return pointer(spilled);
+    address = retry_hook_allocate(pool, nbytes, options);
+  }
+  if (!address) return refuse_hooked(pool, nbytes, nullptr, why);
+  spill.follow(address, nbytes, placement);
+  return pointer(address);
+} catch (const std::bad_alloc&) {
   return refuse_hooked(pool, nbytes);
 }
 
 DM_FAST_PATH void* hook_allocate(Pool& pool, u64 nbytes, HookOptions options) noexcept {
+  if (spill.may_spill(nbytes)) return allocate_or_spill(pool, nbytes, options);
   u64 address = try_hook_allocate(pool, nbytes, options, Reach::Source);
-  return address ? pointer(address) : retry_hook_allocate(pool, nbytes, options);
+  if (!address) address = retry_hook_allocate(pool, nbytes, options);
+  return address ? pointer(address) : refuse_hooked(pool, nbytes);
 }
 
 // Before the block is freed, since its address may then be another's.
@@ -108,6 +137,7 @@ static void remove_from_index(Block* b) {
 DM_FAST_PATH bool hook_free(void* data) noexcept {
   Block* b = find_hooked(data);
   if (!b) return false;
+  if (spill.may_follow(b) && spill.release(b)) return true;
   Pool& pool = *b->pool;
   HookCaches& caches = *pool.hook_caches;
   AfterFree after;
@@ -140,11 +170,30 @@ u64 hooked_size(Block* b, const void* data) {
   return slab.charge(slab.slot_at(address_of(data))).nbytes;
 }
 
+// A block stays in the pool only if all of it is in RAM, and would be if it were new.
+static bool may_resize_in_pool(Pool& pool, Block* b, u64 nbytes) noexcept try {
+  if (b->state == State::Slab || b->pool != &pool) return false;
+  if (spill.may_follow(b) && spill.is_spilled(user_address(b))) return false;
+  u64 growth = minus(nbytes, b->use.charge.nbytes);
+  return !growth || !spill.may_spill(nbytes) || spill.has_room(growth, Outlook::Lasting);
+} catch (const std::bad_alloc&) {
+  return false;
+}
+
+// The target has only zeros. Leaving those alone spares its file the writes.
+static void copy_to_spilled(Range from, u64 to) {
+  for_each_part_with_data(from, [&](Range part) {
+    std::memcpy(pointer(part.from - from.from + to), pointer(part.from), part.size());
+    return true;
+  });
+}
+
 void* hook_reallocate(Pool& pool, void* data, u64 nbytes, HookOptions options) noexcept {
   Block* b = find_hooked(data);
   u64 old = hooked_size(b, data);
   bool has_node = b->state != State::Slab;
-  if (has_node && b->pool == &pool) {
+  if (may_resize_in_pool(pool, b, nbytes)) {
+    if (spill.may_follow(b)) spill.forget(user_address(b));
     Request r(pool, nbytes);
     r.size = std::max(r.size, KiB);
     r.huge_pages = options.huge_pages;
@@ -152,6 +201,8 @@ void* hook_reallocate(Pool& pool, void* data, u64 nbytes, HookOptions options) n
     Block* resized = resize(b, r);
     if (resized) b = resized;
     hooked_blocks.find(user_address(b))->store(b, std::memory_order_release);
+    if (u64 now = b->use.charge.nbytes; spill.may_spill(now))
+      spill.follow(user_address(b), now, {});
     if (resized) return pointer(user_address(b));
     if (!is_admitted(pool, nbytes, b)) return refuse_hooked(pool, nbytes, b);
   }
@@ -159,8 +210,11 @@ void* hook_reallocate(Pool& pool, void* data, u64 nbytes, HookOptions options) n
   options.growing = nbytes > old;
   void* moved = hook_allocate(pool, nbytes, options);
   if (moved) {
-    copy_sparsely(pool, {address_of(data), address_of(data) + std::min(old, nbytes)},
-                  address_of(moved));
+    Range bytes{address_of(data), address_of(data) + std::min(old, nbytes)};
+    if (find_hooked(moved)->pool == &pool)
+      copy_sparsely(pool, bytes, address_of(moved));
+    else
+      copy_to_spilled(bytes, address_of(moved));
     hook_free(data);
   } else if (has_node) {
     make_live_again(b);

@@ -30,6 +30,7 @@ class ProcessAccount {
   bool seems_to_borrow(const ProcessAccount& parent) const;
   // What the others' shares would grow by if it ended.
   u64 share_of_common() const { return std::min(written, inheritable_ / 2) + mappings_.shared; }
+  u64 shared_with_forks() const { return now.size ? mappings_.pool_shared : 0; }
   u64 lazily_freed() const { return mappings_.lazily_freed; }
 
   ProcessCounters now;

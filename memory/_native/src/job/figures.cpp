@@ -35,7 +35,7 @@ static std::vector<const ProcessFigures*> largest_first(const JobFigures& job) {
 
 std::string JobFigures::json(u64 most) const {
   std::vector<std::string> texts(processes.size());
-  u64 resident = 0, size = KiB;
+  u64 resident = 0, size = KiB + spill.json().size();
   for (const ProcessFigures* each : largest_first(*this)) {
     resident += each->resident();
     std::string text = json_of(*each);
@@ -46,8 +46,8 @@ std::string JobFigures::json(u64 most) const {
   for (auto [name, nbytes] : container) parts += json_field(name, nbytes);
   return object("\"processes\":[" + rows + "]," + json_field("resident", resident) +
                 json_field("used", used) + json_field("peak", peak) + json_field("limit", limit) +
-                json_field("soft_limit", soft_limit) + "\"container\":" + object(parts) + "," +
-                json_field("time", u64(time * 1e9)));
+                json_field("soft_limit", soft_limit) + "\"container\":" + object(parts) +
+                ",\"spill\":" + spill.json() + "," + json_field("time", u64(time * 1e9)));
 }
 
 static std::string label(const ProcessFigures& each) {

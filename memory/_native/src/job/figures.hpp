@@ -1,6 +1,7 @@
 // The figures of a job at one moment, as JSON and in words.
 #pragma once
 
+#include "job/spill_figures.hpp"
 #include "os/processes.hpp"
 
 namespace dm {
@@ -21,6 +22,7 @@ struct JobFigures {
   u64 used = 0, peak = 0, limit = UNLIMITED, soft_limit = UNLIMITED;
   std::vector<ProcessFigures> processes;
   std::vector<std::pair<const char*, u64>> container;  // what counts beside the processes
+  SpillFigures spill;
 
   // The smallest processes are left out if it would be longer than `most` bytes.
   std::string json(u64 most = UNLIMITED) const;

@@ -110,6 +110,10 @@ class JobGate final : public Gate {
     JobTable& table = (*links)[number - 1]->table();
     limit = table.level(LIMIT);
     details = table.details.read();
+    if (table.spill_folder.read().empty())
+      details +=
+          "\nIf the job is too large and does not leak, `device-memory run --spill DIR` puts "
+          "the large tensors and arrays that do not fit on files.";
     return true;
   }
 
@@ -126,6 +130,37 @@ class JobGate final : public Gate {
         room = std::min(room, minus(limit + membership.cached_in(*link), table.estimate() + SLACK));
     }
     return room;
+  }
+
+  Room room(bool fresh) override {
+    LinksInUse links;
+    Room least;
+    // Only a sample shows what a fork shares, and how much of that has been copied since.
+    bool has_forked = sampled_forks_.exchange(process.forks) != process.forks;
+    for (auto& link : *links) {
+      JobTable& table = link->table();
+      u64 limit = table.level(LIMIT);
+      if (limit == UNLIMITED) continue;
+      if (fresh) link->ask(LOOK);
+      bool is_unsure = table.doubt + table.shared_with_forks > limit / 32;
+      if (has_forked || (fresh && is_unsure && seconds_now() > next_sample_)) {
+        double began = seconds_now();
+        link->ask(SAMPLE);
+        next_sample_ = began + 10 * (seconds_now() - began);
+      }
+      u64 used = minus(table.estimate(), minus(table.cached, link->area->counted_cache));
+      if (minus(limit, used) < minus(least.limit, least.used))
+        least = {limit, used, table.shared_with_forks};
+    }
+    return least;
+  }
+
+  void note_spill(std::string_view line, u64 nbytes) override {
+    LinksInUse links;
+    for (auto& link : *links) {
+      link->table().spill.add(line, nbytes);
+      raise_to(link->table().spill.peak, link->area->spilled.load());
+    }
   }
 
   bool is_past_soft_limit() override {
@@ -146,6 +181,9 @@ class JobGate final : public Gate {
     if (is_peak || (!table.is_past_soft_limit && used > table.level(SOFT_LIMIT))) link.ask(LOOK);
   } catch (const std::bad_alloc&) {
   }
+
+  std::atomic<u32> sampled_forks_{0};
+  std::atomic<double> next_sample_{0};
 };
 
 }  // namespace

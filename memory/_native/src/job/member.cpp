@@ -66,6 +66,8 @@ void Membership::leave() {
 
 static void copy_figures(HostFigures& to, const HostFigures& from) {
   to.allocated = from.allocated.load();
+  to.spilled = from.spilled.load();
+  to.spilled_in_pool = from.spilled_in_pool.load();
   for (int i = 0; i < BACKINGS; ++i) to.committed[i] = from.committed[i].load();
 }
 
@@ -104,6 +106,9 @@ static void note_inheritance(MemberArea& area) {
   for (int i = 0; i < BACKINGS; ++i)
     area.inherited.committed[i] = process.host_figures[0]->committed[i];
   HostPages::for_each_range([&](Range range) { area.inherited.pool_rss += resident_part(range); });
+  // Its copies on files pass for resident while they are cached, and are none of the pool's pages.
+  u64 copies = process.host_figures[0]->spilled_in_pool;
+  if (copies) area.inherited.pool_rss = Mappings(own_pid_in_proc(), HostPages::holds).pool_rss;
   if (is_gvisor()) area.inherited.pool_rss = 0;  // which takes every page for resident
 }
 
@@ -247,7 +252,7 @@ static void for_each_native_pool(bool with_shared, Visit&& visit) {
   {
     SharingLock lock(sharing_mutex);
     for (auto& [token, each] : attachments)
-      if (each->owner) shared.push_back(each->owner->pool);
+      if (each->owner && each->owner->pool->counts_in_job()) shared.push_back(each->owner->pool);
   }
   for (Pool* pool : shared) visit(*pool);
 }

@@ -37,6 +37,7 @@ void Survey::look(Depth depth, bool searches) {
     add_up();
   else
     add_up_blindly();
+  add_spill();
   figures.time = seconds_now() - began_;
   raise_to(table_.peak, figures.used);
   table_.for_each_row([&](u32, JobRow& row) { raise_to(row.high, figures.used); });
@@ -294,10 +295,24 @@ void Survey::add_container(const ContainerUse& use) {
                        {"supervisor", std::min(others, supervisor)}};
 }
 
+void Survey::add_spill() {
+  std::string folder = table_.spill_folder.read();
+  figures.spill = {};
+  if (folder.empty()) return;
+  u64 current = 0, shared_with_forks = 0;
+  for (auto& [row, member] : members_) current += member.area->spilled;
+  for (auto& [pid, process] : processes_)
+    shared_with_forks = std::max(shared_with_forks, process.account.shared_with_forks());
+  table_.shared_with_forks = shared_with_forks;
+  DiskTraffic traffic;
+  for (u32 pid : family_.pids) traffic.add_process(pid);
+  figures.spill = SpillFigures(folder, table_.spill, current, traffic);
+}
+
 // With no view of the processes, only what the members' pools have committed is known.
 void Survey::add_up_blindly() {
   find_members();
-  figures = {0, 0, 0, table_.level(LIMIT), table_.level(SOFT_LIMIT), {}, {}};
+  figures = {0, 0, 0, table_.level(LIMIT), table_.level(SOFT_LIMIT), {}, {}, {}};
   doubt = drift = 0;
   for (auto& [row, member] : members_) {
     const Area& area = member.area;

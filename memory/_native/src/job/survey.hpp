@@ -77,6 +77,7 @@ class Survey {
   void add_up();
   void add_container(const ContainerUse& use);
   void add_up_blindly();
+  void add_spill();
 
   const std::shared_ptr<JobFile> file_;
   JobTable& table_;

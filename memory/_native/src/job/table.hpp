@@ -7,7 +7,7 @@
 
 #include <memory>
 
-#include "os/system.hpp"
+#include "job/spill_figures.hpp"
 #include "pool/process.hpp"
 #include "record/channel.hpp"
 
@@ -133,11 +133,14 @@ struct JobTable {
   std::atomic<bool> is_past_soft_limit;
   std::atomic<bool> overgrown;  // what cannot be refused has taken the job past its limit
   ChannelHub hub;
+  SharedText<4 * KiB> spill_folder;  // for each process that joins. Empty: nothing spills.
+  SpillCounts spill;
 
   // Between two looks `used` is taken to be `base + granted`, which no free lowers. It may be too
   // low by `doubt`.
   std::atomic<std::int64_t> base;
   Shared granted, granted_at_look, doubt, peak, cached;
+  Shared shared_with_forks;  // the most of one process's pool, as of the last sample
 
   std::atomic<u32> asked, answered, wanted[DEPTHS];  // requests, by their numbers
   std::atomic<u32> drops;

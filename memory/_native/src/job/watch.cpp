@@ -69,6 +69,7 @@ void Watch::found_and_serve() {
   table.ceilings[LIMIT] = settings_.limit;
   table.ceilings[SOFT_LIMIT] = settings_.soft_limit;
   table.settings.write(settings_.for_members);
+  table.spill_folder.write(settings_.spill_folder);
   table.hub.start_ns = nanoseconds_now();
   table.hub.is_open = settings_.with_channels;
   auto beat = [&] { table.alive_at = seconds_now(); };
@@ -182,7 +183,8 @@ void Watch::remember(Survey& survey) {
   u64 kills = kills_.count();
   kills_.follow(survey);
   keep_if_fuller(now);
-  bool has_moved = distance(now.used, told_used_) > now.used / 200;
+  bool has_moved =
+      distance(now.used, told_used_) > now.used / 200 || now.spill.total != last_.spill.total;
   if (has_moved || kills != kills_.count() || now.processes.size() != last_.processes.size() ||
       !survey.obstacles.empty()) {
     told_used_ = now.used;
@@ -190,6 +192,7 @@ void Watch::remember(Survey& survey) {
   }
   running_ = now.processes.size();
   if (!now.processes.empty() || last_.processes.empty()) last_ = now;
+  last_.spill = now.spill;
   for (const ProcessFigures& each : now.processes)
     if (each.joined)
       unjoined_.erase(each.pid);

@@ -13,7 +13,7 @@ class Watch {
   struct Settings {
     bool is_supervised = false, with_channels = false;
     u64 limit = UNLIMITED, soft_limit = UNLIMITED;
-    std::string for_members;
+    std::string for_members, spill_folder;
   };
 
   // Gives 0 or an errno. `file` and `address` are valid from then on.

@@ -7,6 +7,7 @@ namespace dm {
 // order in which every thread takes the locks, so a child inherits none held and nothing half done.
 enum class ForkStage {
   Rejoin,
+  Spill,
   Housekeeper,
   Shared,
   Cache,

@@ -107,6 +107,7 @@ struct Mapping {
     read("Rss:", rss);
     read("Pss:", pss);
     read("Pss_Dirty:", dirty_pss);
+    read("Shared_Dirty:", shared);
     read("Anonymous:", anonymous);
     read("LazyFree:", lazily_freed);
   }
@@ -121,7 +122,8 @@ struct Mapping {
 
   unsigned long long address = 0, inode = 0;
   std::string path;
-  u64 device = 0, rss = 0, pss = 0, anonymous = 0, lazily_freed = 0, dirty_pss = UNLIMITED;
+  u64 device = 0, rss = 0, pss = 0, shared = 0, anonymous = 0, lazily_freed = 0,
+      dirty_pss = UNLIMITED;
 };
 
 std::set<u64> devices_in_memory(u32 pid) {
@@ -147,6 +149,7 @@ Mappings::Mappings(u32 pid, const std::function<bool(u64)>& is_pool) {
       bool ours = is_pool(each.address);
       (ours ? pool : other) += each.pss;
       if (ours) pool_rss += each.rss;
+      if (ours) pool_shared += each.shared;
       lazily_freed += each.share_of(each.lazily_freed);
       anonymous += minus(each.pss, each.share_of(each.lazily_freed));
     } else if (each.is_anonymous_file() || in_memory.count(each.device)) {

@@ -69,6 +69,7 @@ struct Mappings {
   u64 anonymous = 0;  // the PSS of what is in no file, and was not given back with MADV_FREE
   u64 lazily_freed = 0;
   u64 pool_rss = 0, anonymous_rss = 0;
+  u64 pool_shared = 0;  // the part of `pool_rss` that other processes have too
   std::map<std::string, File> files;
   std::set<std::string> anonymous_files;  // the paths of its memfds
 };

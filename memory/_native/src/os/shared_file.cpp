@@ -2,7 +2,8 @@
 
 namespace dm {
 
-SharedFile::SharedFile(int descriptor) : descriptor_(descriptor) {
+SharedFile::SharedFile(int descriptor)
+    : descriptor_(descriptor), is_on_disk_(fcntl(descriptor, F_GET_SEALS) < 0) {
   if (descriptor < 0 || !fstat(descriptor, &identity_)) return;
   report_failure("fstat", "a shared file cannot be used");
   close(descriptor_.exchange(-1));
@@ -50,17 +51,23 @@ Range SharedFile::extend(u64 nbytes) {
   struct stat now;
   if (fstat(descriptor(), &now)) return {};
   u64 end = now.st_size;
-  return ftruncate(descriptor(), end + nbytes) ? Range{} : Range{end, end + nbytes};
+  return ftruncate(descriptor(), round_up(end + nbytes, unit())) ? Range{}
+                                                                 : Range{end, end + nbytes};
 }
 
 u64 SharedFile::map(Range extent) {
   if (auto found = mappings_.find(extent.from); found != mappings_.end()) return found->second.from;
   // A mapping keeps its description open, also in a forked child, and so would keep our lock.
+  u64 at = is_on_disk_ ? map_aligned(extent.size(), MAP_NORESERVE, PROT_NONE) : 0;
+  if (is_on_disk_ && !at) return 0;
   int own = descriptor(), lockless = reopen(own);
-  void* mapped = mmap(nullptr, extent.size(), PROT_READ | PROT_WRITE, MAP_SHARED,
+  void* mapped = mmap(pointer(at), extent.size(), READ_WRITE, MAP_SHARED | (at ? MAP_FIXED : 0),
                       lockless < 0 ? own : lockless, extent.from);
   if (lockless >= 0) close(lockless);
-  if (mapped == MAP_FAILED) return 0;
+  if (mapped == MAP_FAILED) {
+    if (at) unmap({at, at + extent.size()});
+    return 0;
+  }
   Range addresses =
       mappings_[extent.from] = {address_of(mapped), address_of(mapped) + extent.size()};
   advise(addresses, MADV_DONTDUMP);  // a dump would give pages to all of it
@@ -69,6 +76,7 @@ u64 SharedFile::map(Range extent) {
 
 bool SharedFile::allocate(Range range) const {
   int own = descriptor();
+  range = range.outer(unit());
   while (range.size()) {
     u64 step = std::min(range.size(), 2 * GRANULE);  // a signal undoes the whole call
     if (!fallocate(own, 0, range.from, step))
@@ -80,13 +88,13 @@ bool SharedFile::allocate(Range range) const {
 }
 
 bool SharedFile::punch(Range range) const {
-  Range pages = range.inner(SYSTEM_PAGE);
+  Range pages = range.inner(unit());
   constexpr int HOLE = FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE;
   return !pages.size() || !fallocate(descriptor(), HOLE, pages.from, pages.size());
 }
 
-bool SharedFile::punch_mapped(Range addresses) {
-  Range pages = addresses.inner(SYSTEM_PAGE);
+bool SharedFile::punch_mapped(Range addresses) const {
+  Range pages = addresses.inner(unit());
   return !pages.size() || advise(pages, MADV_REMOVE);
 }
 

@@ -1,4 +1,5 @@
-// An anonymous file that processes have in common. It has no name, so no kill can leave it behind.
+// A file that processes have in common, in RAM or on a disk. It has no name, so no kill can leave
+// it behind.
 #pragma once
 
 #include <sys/stat.h>
@@ -31,6 +32,10 @@ class SharedFile {
   // Their addresses, by offset. It needs the lock.
   const std::map<u64, Range>& mappings() const { return mappings_; }
 
+  // What its space is given and freed in. On a disk, a write through a mapping takes space for all
+  // of its folio, which may be as large as a granule.
+  u64 unit() const { return is_on_disk_ ? GRANULE : SYSTEM_PAGE; }
+
   u64 inode() const { return identity_.st_ino; }
 
   void replace_descriptor(int other);
@@ -51,7 +56,7 @@ class SharedFile {
   bool punch(Range range) const;
 
   // Likewise through a mapping, which needs no descriptor.
-  static bool punch_mapped(Range addresses);
+  bool punch_mapped(Range addresses) const;
 
   // The kernel lets go of it when the description is closed and unmapped, however its process ends.
   static bool lock(int descriptor, u32 byte);
@@ -66,6 +71,7 @@ class SharedFile {
 
   std::atomic<int> descriptor_;
   struct stat identity_{};
+  const bool is_on_disk_;
   std::map<u64, Range> mappings_;  // addresses, by offset
 };
 

@@ -193,6 +193,7 @@ bool discard_bins(Pool& pool) {
 bool destroy_pool(Pool* pool) {
   close_pool(*pool);
   if (Lock lock(*pool); pool->mapped) return false;
+  if (HookCaches* caches = pool->hook_caches) delete caches->spilled;
   delete pool->hook_caches.load();
   delete pool;
   return true;

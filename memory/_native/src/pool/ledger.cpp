@@ -109,7 +109,7 @@ void Ledger::reset_peaks() {
 Ledger::Ledger(const std::string& name, Memory memory) : name(name), memory(memory) {
   std::lock_guard<Mutex> held(process.ledgers_mutex);
   id = ++process.ledgers_made;
-  in_job = memory != Memory::Device && process.gate;
+  in_job = is_ram() && process.gate;
   next = std::exchange(process.ledgers, this);
 }
 
@@ -128,7 +128,7 @@ void set_gate(Gate* gate) {
   AllLocks all;
   process.gate = gate;
   for (Ledger* each = process.ledgers; each; each = each->next)
-    if (each->memory != Memory::Device && !std::exchange(each->in_job, true))
+    if (each->is_ram() && !std::exchange(each->in_job, true))
       count_allocated_in_jobs(each->allocated.current);
 }
 

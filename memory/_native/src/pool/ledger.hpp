@@ -95,7 +95,7 @@ struct Totals {
   u64 allocations, frees, failures, segments;
 };
 
-enum class Memory : u8 { Device, Private, Shared };
+enum class Memory : u8 { Device, Private, Shared, Disk };
 
 struct Ledger : Noted {
   Ledger(const std::string& name, Memory memory);
@@ -122,6 +122,7 @@ struct Ledger : Noted {
   u64 churn_slack = 0;
   u64 failures = 0, segments = 0;
   AtomicCount tracked;  // how many of `allocations` were torch's own tensors: see tracker.hpp
+  AtomicCount spilled;  // the part of `reserved` that is on files: see hooks/spill.hpp
   std::atomic<bool> caps_torch{false};  // torch holds the segments that it reserves to the limit
   const std::string name;
   const Memory memory;
@@ -129,6 +130,7 @@ struct Ledger : Noted {
   Accounts accounts;
   Nodes nodes;
 
+  bool is_ram() const { return memory == Memory::Private || memory == Memory::Shared; }
   u64 cached() const { return minus(reserved.current, used); }
   // What the place cannot do without: its blocks, and the gaps that share their pages.
   u64 needed() const { return reserved.current - purgeable - releasing; }

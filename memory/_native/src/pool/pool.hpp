@@ -54,7 +54,7 @@ struct Pool {
   bool poisons = false;      // AddressSanitizer is told which of its bytes are in use
   bool staggers = false;     // see `lead_before`
   bool only_tracks = false;  // it counts torch's tensors, which no tag's budget can refuse
-  bool borrows = false;      // it counts blocks whose pages other processes have committed
+  bool borrows = false;      // the pages of its blocks count in the job elsewhere, or not at all
 
   std::atomic<HookCaches*> hook_caches{nullptr};  // made when it is first hooked
   std::atomic<bool> wakes_purger{false};          // it has a purger, whose thread is not running
@@ -70,7 +70,7 @@ struct Pool {
   u64 grown_for[8] = {}, growths = 0;  // the sizes of the last requests that took a new segment
 
   bool has_grown_for(u64 size) const { return std::count(grown_for, grown_for + 8, size); }
-  bool counts_in_job() const { return ledger->memory != Memory::Device && !borrows; }
+  bool counts_in_job() const { return ledger->is_ram() && !borrows; }
   // Whether the CPU may write its blocks, and purge them at any time.
   bool has_host_pages() const { return page_size && source->cpu_cached; }
   u64 cache_cap() const { return closed ? 0 : ledger->limit; }

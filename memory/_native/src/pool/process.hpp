@@ -22,12 +22,21 @@ class Gate {
     void* state = nullptr;  // the gate's own
   };
 
+  // Of the job that has the least.
+  struct Room {
+    u64 limit = UNLIMITED, used = 0;  // `used` is without other processes' caches
+    u64 shared_with_forks = 0;        // what `used` would grow by if those pages were written
+  };
+
   // These are called with no lock held. A claim that is granted lasts until its pages are counted.
   virtual bool claim(Pool& pool, Claim& claim) = 0;
   virtual void end_claim(const Claim& claim) = 0;
   // If it has refused this thread's last claim: its limit, and what to say beside that.
   virtual bool explain(u64& limit, std::string& details) = 0;
   virtual u64 headroom() = 0;
+  // Unless it is `fresh`, it costs no system call and errs towards less room.
+  virtual Room room(bool /*fresh*/) { return {}; }
+  virtual void note_spill(std::string_view /*line*/, u64 /*nbytes*/) {}
   virtual bool is_past_soft_limit() { return false; }
   // HostPages has mapped or unmapped a range.
   virtual void note_mappings() {}
@@ -40,6 +49,9 @@ class Sink {
 
   // These are called with no lock held. The stack comes with a reference, or is null.
   virtual Stack* current_stack() = 0;
+  // The calling thread's Python frames, which need no recording: see record/caller.hpp.
+  virtual u64 caller_hash() = 0;
+  virtual std::string caller_frames() = 0;
   virtual void introduce(const Ledger& ledger, const Charge& charge) = 0;
   virtual void before_refusal() = 0;
 };
@@ -50,6 +62,7 @@ enum Backing { HOST_PAGES, OTHER_PRIVATE, SHARED_PAGES, BACKINGS };
 // The sums over the host places, which other processes may read.
 struct HostFigures {
   std::atomic<u64> allocated, committed[BACKINGS];
+  std::atomic<u64> spilled, spilled_in_pool;  // the second is a fork's copies of the pool's blocks
 };
 
 constexpr int MOST_JOBS = 4;  // one inside the other

@@ -54,7 +54,7 @@ Refusal& refuse(Pool& pool, u64 nbytes, u64 device_free, const Block* old, Refus
   Gate* gate = process.gate;
   u64 job_limit = 0;
   std::string job_details;
-  bool job = gate && gate->explain(job_limit, job_details) && ledger.memory != Memory::Device;
+  bool job = gate && gate->explain(job_limit, job_details) && ledger.is_ram();
   std::string why;
   if (over_limit) {
     why = "the limit. Free something, or raise it with memory.set_limit";

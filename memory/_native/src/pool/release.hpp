@@ -10,6 +10,7 @@ namespace dm {
 struct HookCaches {
   ThreadCache threads[THREAD_CACHES];
   Slabs slabs;
+  Pool* spilled = nullptr;  // counts the blocks that are on files, in the same ledger
 };
 
 void flush_side_caches(Pool& pool);

@@ -17,6 +17,18 @@ class Recorder final : public Sink {
 
   Stack* current_stack() override { return dm::current_stack(); }
 
+  u64 caller_hash() override {
+    Caller caller;
+    interpreter.read_caller(caller);
+    return caller.hash;
+  }
+
+  std::string caller_frames() override {
+    std::string frames;
+    interpreter.write_frames(frames);
+    return frames;
+  }
+
   void introduce(const Ledger& ledger, const Charge& charge) override {
     if (channels.is_open()) channels.introduce(ledger, charge);
   }

@@ -1,11 +1,13 @@
 #include "shared/attachment.hpp"
 
+#include "os/disk.hpp"
+
 namespace dm {
 
 std::mutex& sharing_mutex = *new std::mutex;
 
-std::shared_ptr<Attachment> Attachment::create(SharedPages* owner) {
-  int descriptor = SharedFile::create();
+std::shared_ptr<Attachment> Attachment::create(SharedPages* owner, const std::string& folder) {
+  int descriptor = folder.empty() ? SharedFile::create() : create_unnamed_file(folder);
   if (descriptor < 0) return nullptr;
   auto made = std::make_shared<Attachment>(descriptor);
   std::random_device random;
@@ -66,12 +68,13 @@ Range Attachment::receive(const Ticket& ticket) {
   }
   const HolderTable::Record& record = table.record(r);
   u64 segment = file.map(record.extent);
-  if (!segment || !table.take_message(ticket)) {
+  bool is_message = ticket.slot != Ticket::NO_MESSAGE;
+  if (!segment || (is_message && !table.take_message(ticket))) {
     if (!is_held) table.release(r, seat);
     if (segment) errno = ESTALE;
     return {};
   }
-  table.subtract(r, {ticket.seat, ticket.epoch}, HolderTable::MESSAGE);
+  if (is_message) table.subtract(r, {ticket.seat, ticket.epoch}, HolderTable::MESSAGE);
   ++locals_[r].holds;
   held_records_ += !is_held;
   u64 address = segment + (record.bytes.from - record.extent.from);
@@ -103,7 +106,8 @@ bool Attachment::is_needed() {
 void Attachment::before_fork() {
   if (!held_records_) return;
   child_seat_ = take_seat(other_lock(), false);
-  if (!child_seat_.epoch) child_seat_ = seat;
+  if (child_seat_.epoch && !table.allocate_rows(child_seat_)) other_lock().release();
+  if (!other_lock()) child_seat_ = seat;
   (other_lock() ? other_lock() : lock()).lend(true);
   for (u32 r = 0; r < locals_.size(); ++r)
     if (locals_[r].holds) table.claim(r, table.generation(r), child_seat_);
@@ -221,7 +225,7 @@ void Attachment::punch_gaps(u32 count) {
     for (auto [offset, at] : mappings) {
       Range part{std::max(gap.from, offset), std::min(gap.to, offset + at.size())};
       if (part.size() &&
-          !SharedFile::punch_mapped({part.from - offset + at.from, part.to - offset + at.from}))
+          !file.punch_mapped({part.from - offset + at.from, part.to - offset + at.from}))
         report_failure("fallocate", "freed shared memory stays until its last block has gone");
     }
   }

@@ -31,7 +31,7 @@ class Attachment {
 
   // These need the lock. On failure the cause is in errno.
 
-  static std::shared_ptr<Attachment> create(SharedPages* owner);
+  static std::shared_ptr<Attachment> create(SharedPages* owner, const std::string& folder = "");
   static std::shared_ptr<Attachment> join(int lent_descriptor, u64 token);
 
   // For the owner: a record for a new block, which this process then holds.

@@ -55,15 +55,23 @@ bool HolderTable::map_records(u32 count, Seat own) {
   while (count && chunks_.size() <= chunk_of(count - 1)) {
     u32 k = chunks_.size();
     Range extent = chunk_extent(k);
-    u64 row = Chunk::row(k, own.index), row_end = Chunk::row(k, own.index + 1);
-    if (!file_.allocate({extent.from, extent.from + Chunk::row(k, 0)}) ||
-        !file_.allocate({extent.from + row, extent.from + row_end}))
+    if (!file_.allocate({extent.from, extent.from + Chunk::row(k, 0)}) || !allocate_row(k, own))
       return false;
     u64 address = file_.map(extent);
     if (!address) return false;
     chunks_.push_back({address, k});
   }
   return true;
+}
+
+bool HolderTable::allocate_row(u32 k, Seat seat) const {
+  u64 start = chunk_extent(k).from;
+  return file_.allocate({start + Chunk::row(k, seat.index), start + Chunk::row(k, seat.index + 1)});
+}
+
+bool HolderTable::allocate_rows(Seat seat) const {
+  return std::all_of(chunks_.begin(), chunks_.end(),
+                     [&](const Chunk& chunk) { return allocate_row(chunk.k, seat); });
 }
 
 void HolderTable::publish(u32 r, Seat own, Range bytes, Range extent) {

@@ -25,6 +25,10 @@ struct Ticket {
   u64 token;  // the file's
   u32 record, generation, seat, epoch;
   u32 slot, serial;  // see `post`
+
+  // Such a ticket holds nothing, and serves any number of readers while someone else holds the
+  // block.
+  static constexpr u32 NO_MESSAGE = ~u32{0};
 };
 
 class HolderTable {
@@ -70,6 +74,9 @@ class HolderTable {
 
   // It must come before any other use of the first `count` records.
   bool map_records(u32 count, Seat own);
+
+  // For a seat that a fork is about to have: its cells for the records that are mapped.
+  bool allocate_rows(Seat seat) const;
 
   Record& record(u32 r) const { return chunks_[chunk_of(r)].record(r); }
   u32 generation(u32 r) const { return record(r).state >> 32; }
@@ -121,6 +128,7 @@ class HolderTable {
   };
 
   bool allocate_slots(u32 count) const;
+  bool allocate_row(u32 k, Seat seat) const;
 
   static u64 id(const Ticket& ticket) {
     return u64{ticket.seat} << 54 | u64{ticket.epoch & EPOCH_MASK} << 32 | ticket.serial;

@@ -1,11 +1,14 @@
 #include "shared/shared_pages.hpp"
 
+#include "os/disk.hpp"
+
 namespace dm {
 
 Attachments& attachments = *new Attachments;
 
-SharedPages::SharedPages() : PageSource(SYSTEM_PAGE, true) {
-  commit_step = 256 * KiB;  // its pages cost memory as soon as they are committed
+SharedPages::SharedPages(const std::string& folder)
+    : PageSource(folder.empty() ? SYSTEM_PAGE : GRANULE, true), folder(folder) {
+  commit_step = std::max(256 * KiB, page_size);  // its pages cost memory once they are committed
   releases_parts = false;
 }
 
@@ -15,7 +18,9 @@ std::shared_ptr<Attachment> SharedPages::attachment() {
 }
 
 Segment SharedPages::reserve(u64 least, u64 wanted) try {
-  if (!has_room_for_pages(minus(least, GRANULE))) return {};  // before the cache goes for it
+  // This comes before the cache goes for it.
+  if (folder.empty() ? !has_room_for_pages(minus(least, GRANULE)) : disk_room(folder) < least)
+    return {};
   Segment segment = open_segment(least, address_space_is_free() ? wanted : least);
   start_collector();
   return segment;
@@ -35,13 +40,14 @@ bool SharedPages::release(const Segment& segment, Block*) {
 
 bool SharedPages::commit(Range range) {
   auto [from, offsets] = locate(range);
+  if (from && !folder.empty()) return reserve_on_disk(from->file.descriptor(), offsets);
   if (!from || !has_room_for_pages(range.size())) return false;
   return populate(range) || from->file.allocate(offsets);
 }
 
 bool SharedPages::decommit(Range range) {
   auto [from, offsets] = locate(range);
-  return !from || from->file.punch(offsets) || SharedFile::punch_mapped(range);
+  return !from || from->file.punch(offsets) || from->file.punch_mapped(range);
 }
 
 std::optional<u32> SharedPages::publish(Block* b, std::shared_ptr<Attachment>& in) {
@@ -83,7 +89,7 @@ Segment SharedPages::open_segment(u64 least, u64 wanted) {
       return Segment{address, each.extent.size()};
     }
   if (!attachment_) {
-    if (!(attachment_ = Attachment::create(this))) {
+    if (!(attachment_ = Attachment::create(this, folder))) {
       failure = errno;
       return Segment{};
     }

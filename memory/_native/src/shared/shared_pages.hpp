@@ -1,4 +1,4 @@
-// The page source of the shared place: segments of one anonymous file.
+// The page source of the places shared and disk: segments of one unnamed file.
 #pragma once
 
 #include "shared/attachment.hpp"
@@ -14,8 +14,10 @@ void start_collector();  // see collector.hpp
 // It opens its file for the first segment, and closes it with the last. It is never destroyed.
 class SharedPages final : public PageSource {
  public:
-  SharedPages();
+  // The file is made in `folder`, and with none in RAM.
+  explicit SharedPages(const std::string& folder = "");
 
+  const std::string folder;
   Pool* pool = nullptr;                  // set once, before its first use
   std::atomic<double> idle_seconds{-1};  // negative: never
   // 0, or the errno of the last failure to open or extend the file.

@@ -42,6 +42,12 @@ int Hold::send(Ticket& ticket, int& descriptor) const {
   return 0;
 }
 
+Ticket Hold::identify(int& descriptor) const {
+  SharingLock lock(sharing_mutex);
+  descriptor = in_->file.descriptor();
+  return {in_->table.token(), record_, in_->table.generation(record_), 0, 0, Ticket::NO_MESSAGE, 0};
+}
+
 int Hold::receive(const Ticket& ticket, int descriptor, Pool& counting, bool may_be_sent) {
   {
     SharingLock lock(sharing_mutex);

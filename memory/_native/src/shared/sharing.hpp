@@ -23,6 +23,9 @@ class Hold {
   // EBADF if the file has been closed, and EOVERFLOW if it has too many unread messages.
   int send(Ticket& ticket, int& descriptor) const;
 
+  // A ticket that is no message. `descriptor` is -1 if the file has been closed.
+  Ticket identify(int& descriptor) const;
+
   // Gives 0 or an errno: EBADF if it needs a `descriptor` of the file, and ESTALE if the block is
   // gone. The block is counted in `counting`, whatever the limits, since it exists already. If it
   // `may_be_sent`, the file stays open for as long as it is held.

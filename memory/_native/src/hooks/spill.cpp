@@ -1,0 +1,230 @@
+#include "hooks/spill.hpp"
+
+#include "os/disk.hpp"
+#include "os/text.hpp"
+#include "pool/allocate.hpp"
+
+namespace dm {
+
+Spill& spill = *new Spill;
+std::atomic<bool> Spill::is_on_{false}, Spill::has_begun_{false};
+
+// Linux allows a process 65,530 mappings, and a fork takes two for each block.
+constexpr u64 MOST_BLOCKS = 24'000;
+
+void Spill::set_folder(const std::string& folder, const std::string& own_code) {
+  std::lock_guard<std::mutex> held(mutex_);
+  if (!folder.empty()) folder_ = folder;  // forks go on needing the last one
+  own_code_ = own_code;
+  is_on_ = !folder.empty();
+  has_begun_ = has_begun_ || is_on_;
+}
+
+std::string Spill::folder() {
+  std::lock_guard<std::mutex> held(mutex_);
+  return is_on_ ? folder_ : "";
+}
+
+Gate::Room Spill::room(bool fresh) {
+  Gate* gate = process.gate;
+  return gate ? gate->room(fresh) : Gate::Room{};
+}
+
+// What the job would use without its caches.
+u64 Spill::needed(const Gate::Room& job) {
+  Pool* pool = purger.pool();
+  return minus(job.used, pool ? pool->ledger->releasable() : 0);
+}
+
+Placement Spill::place(u64 nbytes) {
+  Gate::Room job = room(false);
+  auto left_for = [&](Outlook outlook) {
+    return minus(ceiling_for(outlook, job.limit), needed(job) + job.shared_with_forks);
+  };
+  if (job.used + job.shared_with_forks + nbytes <= job.limit / 2) return {nbytes};
+
+  u64 site = Lifetimes::site_of(process.sink ? process.sink->caller_hash() : 0, nbytes);
+  Outlook outlook;
+  {
+    std::lock_guard<std::mutex> held(mutex_);
+    outlook = lifetimes_.expect(site);
+  }
+  if (left_for(outlook) < nbytes) job = room(true);
+  u64 lasting = left_for(Outlook::Lasting), left = left_for(outlook);
+  if (left < nbytes) left = round_down(outlook == Outlook::Brief ? left : lasting, GRANULE);
+  u64 in_ram = std::min(left, nbytes);
+  return {in_ram, site, in_ram > lasting};
+}
+
+void Spill::follow(u64 address, u64 nbytes, const Placement& placement) noexcept try {
+  Ledger* ledger = hooked_blocks.find(address)->load()->pool->ledger;
+  Range pages = Range{address, address + nbytes}.inner(SYSTEM_PAGE);
+  std::lock_guard<std::mutex> held(mutex_);
+  Lifetimes::Birth birth = lifetimes_.note_birth(placement.site, placement.borrows);
+  blocks_[address] = {pages, {}, ledger, true, birth};
+} catch (const std::bad_alloc&) {  // it is then a block like any other
+}
+
+void Spill::forget(u64 address) {
+  std::lock_guard<std::mutex> held(mutex_);
+  if (auto found = blocks_.extract(address)) lifetimes_.note_death(found.mapped().birth);
+}
+
+// Zeros are left out, since a new file reads as those.
+static bool write_sparsely(int descriptor, Range from) {
+  return for_each_part_with_data(from, [&](Range part) {
+    while (part.size()) {
+      ssize_t done = pwrite(descriptor, pointer(part.from), part.size(), part.from - from.from);
+      if (done < 0 && errno != EINTR) return false;
+      part.from += std::max<ssize_t>(done, 0);
+    }
+    return true;
+  });
+}
+
+// A new file, mapped over the addresses `at`. With their contents, it is mapped elsewhere. Gives 0
+// on failure, with the cause in errno.
+u64 Spill::map_file(const std::string& folder, u64 size, u64 at, bool with_contents) {
+  int descriptor = create_unnamed_file(folder);
+  if (descriptor < 0) return 0;
+  void* mapped = MAP_FAILED;
+  if (reserve_on_disk(descriptor, {0, size})) {
+    if (!with_contents)
+      mapped = mmap(pointer(at), size, READ_WRITE, MAP_SHARED | MAP_FIXED, descriptor, 0);
+    else if (write_sparsely(descriptor, {at, at + size}))
+      mapped = mmap(nullptr, size, READ_WRITE, MAP_SHARED, descriptor, 0);
+  }
+  int error = errno;
+  close(descriptor);
+  errno = error;
+  if (mapped == MAP_FAILED) return 0;
+  advise({address_of(mapped), address_of(mapped) + size}, MADV_DONTDUMP);
+  return address_of(mapped);
+}
+
+std::string Spill::failure(const std::string& folder, u64 nbytes, int error) {
+  std::string text = format_size(nbytes) + " could not spill to " + printable(folder) + ": ";
+  if (error != ENOSPC) return text + std::strerror(error) + ".";
+  return text + "the disk is full. It has " + format_size(disk_room(folder)) + " to spare.";
+}
+
+// `sign` is 1, or -1 wrapped round. The pool counts the RAM of its own blocks.
+void Spill::count(const Large& large, u64 sign) {
+  u64 on_file = sign * large.on_file.size(), head = sign * large.pages.size() - on_file;
+  Lock lock(*large.ledger);
+  large.ledger->spilled = large.ledger->spilled + on_file;
+  for (HostFigures** each = process.host_figures; *each; ++each) {
+    (*each)->spilled += on_file;
+    if (large.is_pooled) {
+      (*each)->committed[HOST_PAGES] -= on_file;
+      (*each)->spilled_in_pool += on_file;
+    } else {
+      (*each)->committed[OTHER_PRIVATE] += head;
+    }
+  }
+}
+
+// The innermost that is not a library's, or else the innermost.
+std::string Spill::callers_line() {
+  std::string frames = process.sink ? process.sink->caller_frames() : "", own_code, found;
+  {
+    std::lock_guard<std::mutex> held(mutex_);
+    own_code = own_code_;
+  }
+  for (const char* at = frames.c_str(); at < frames.c_str() + frames.size();) {
+    std::string file = at, line = at += file.size() + 1, function = at += line.size() + 1;
+    at += function.size() + 1;
+    bool is_library = !file.rfind(own_code, 0);
+    for (const char* mark : {"-packages/", "/lib/python3", "<frozen "})
+      is_library |= file.find(mark) != file.npos;
+    if (found.empty() || !is_library)
+      found = file.substr(minus(file.size(), 200)) + ":" + line + " in " + function;
+    if (!is_library) break;
+  }
+  return found.empty() ? "(no Python line)" : found;
+}
+
+// Its pages are touched at once, since the job can follow only a pool's unwritten ones.
+static bool take_head(Range head) {
+  if (!head.size()) return true;
+  if (mprotect(pointer(head.from), head.size(), READ_WRITE)) return false;
+  if (!populate(head))
+    for (u64 at = head.from; at < head.to; at += SYSTEM_PAGE)
+      *static_cast<volatile u8*>(pointer(at)) = 0;
+  return true;
+}
+
+u64 Spill::allocate(Pool& pool, u64 nbytes, const Placement& placement, std::string& why) {
+  if (!is_admitted(pool, nbytes, nullptr)) return 0;
+  if (mappings_ >= MOST_BLOCKS) {
+    why = "No more can spill: " + std::to_string(MOST_BLOCKS) + " blocks are on files already.";
+    return 0;
+  }
+  std::string where = folder(), line = callers_line();
+  u64 size = round_up(nbytes, SYSTEM_PAGE);
+  Admission admitted(pool, placement.in_ram);
+  u64 head = admitted ? placement.in_ram : 0;
+  u64 address = map_anonymous(size, MAP_NORESERVE, 0, PROT_NONE);
+  Large large{{address, address + size}, {address + head, address + size}, pool.ledger, false, {}};
+  if (!address || !map_file(where, size - head, address + head, false) ||
+      !take_head({address, address + head})) {
+    int error = errno;
+    if (address) unmap(large.pages);
+    why = failure(where, size - head, error);
+    return 0;
+  }
+  auto* entry = hooked_blocks.find_or_add(address);
+  Block* b = entry ? adopt(*pool.hook_caches.load()->spilled, address, size, nbytes) : nullptr;
+  if (!b) {
+    unmap(large.pages);
+    return 0;
+  }
+  entry->store(b, std::memory_order_release);
+  {
+    std::lock_guard<std::mutex> held(mutex_);
+    large.birth = lifetimes_.note_birth(placement.site, placement.borrows && head);
+    count(blocks_[address] = large, 1);
+    ++mappings_;
+  }
+  if (Gate* gate = process.gate) gate->note_spill(line, size - head);
+  return address;
+}
+
+bool Spill::release(Block* b) {
+  Large large;
+  {
+    std::lock_guard<std::mutex> held(mutex_);
+    auto found = blocks_.extract(user_address(b));
+    if (!found) return false;
+    large = found.mapped();
+    lifetimes_.note_death(large.birth);
+    if (!large.on_file.size()) return false;
+    count(large, -1);
+  }
+  if (large.is_pooled) {  // it came through a fork. If it cannot be RAM again, it is never reused.
+    return !map_anonymous(large.on_file.size(), MAP_FIXED | MAP_NORESERVE, large.on_file.from);
+  }
+  hooked_blocks.find(large.pages.from)->store(nullptr, std::memory_order_relaxed);
+  hooked_blocks.shrink(large.pages);
+  free_block(b);
+  unmap(large.pages);
+  --mappings_;
+  return true;
+}
+
+bool Spill::is_spilled(u64 address) {
+  std::lock_guard<std::mutex> held(mutex_);
+  auto found = blocks_.find(address);
+  return found != blocks_.end() && found->second.on_file.size();
+}
+
+bool Spill::has_room(u64 nbytes, Outlook outlook) {
+  for (bool fresh : {false, true}) {
+    Gate::Room job = room(fresh);
+    if (needed(job) + job.shared_with_forks + nbytes <= ceiling_for(outlook, job.limit))
+      return true;
+  }
+  return false;
+}
+
+}  // namespace dm

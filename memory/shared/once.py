@@ -1,0 +1,216 @@
+"""`shared_once`: one process of the machine builds a result, and all hold its blocks."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import pickle
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from memory import _torch_private
+from memory._errors import InvalidTypeError, InvalidValueError, StateError, UnsupportedError
+from memory._native.handles import Allocation, handle_at
+from memory._native.shared import Hold
+from memory.interface import functions, moving
+from memory.interface.buffer import Buffer
+from memory.interface.place import DISK, SHARED
+from memory.shared import election, manifests, reductions
+from memory.shared.manifests import Manifest
+from memory.shared.shared_list import SharedList
+
+if TYPE_CHECKING:
+    import torch
+
+T = TypeVar("T")
+_FORMAT = 1  # of a manifest, and of the files that it names. Other formats never meet.
+_MOST_DEPTH = 32
+
+
+class _Thread(threading.local):
+    building: frozenset[str] = frozenset()
+
+
+_thread = _Thread()
+
+
+def shared_once(name: str, build: Callable[[], T]) -> T:
+    """One copy for this user on this machine: `memory.shared_once("wiki-v2", load_dataset)`.
+
+    One process calls `build()`, and the others wait for its result: a `SharedList`, a CPU tensor,
+    or a dict of those. If it fails or is killed, the next one builds. The result lives while any
+    caller holds all of it, and a write to a tensor is seen by all.
+    """
+    if not isinstance(name, str):
+        raise InvalidTypeError(f"name must be a string, got {name!r}")
+    if not name:
+        raise InvalidValueError("name must not be empty")
+    if not callable(build):
+        raise InvalidTypeError(f"build must be callable, got {build!r}")
+    if name in _thread.building:
+        raise StateError(f"shared_once({name!r}) was called by its own build(), and would hang")
+    functions.get_backend(SHARED)  # which fails clearly before init()
+    digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:40]
+    key = f"device-memory-once-{_FORMAT}-{digest}"
+    manifest = manifests.find(key)
+    while manifest is None:
+        turn = election.take_turn(key)
+        try:
+            manifest = manifests.find(key)
+            if turn.is_holder:
+                if manifest is None:
+                    manifests.show(key, manifest := _pack(_built(name, build)))
+                turn.hand_over()
+        finally:
+            turn.close()
+    result: T = _Unpickler(manifest).load()
+    return result
+
+
+def _built(name: str, build: Callable[[], object]) -> object:
+    before = _thread.building
+    try:
+        _thread.building = before | {name}
+        return build()
+    finally:
+        _thread.building = before
+
+
+def _leaves(value: object, depth: int = 0) -> Iterator[Any]:
+    torch = sys.modules.get("torch")
+    if isinstance(value, Mapping):
+        if depth == _MOST_DEPTH:
+            raise InvalidValueError(f"build() gave dicts that nest over {_MOST_DEPTH} deep")
+        for each in value.values():
+            yield from _leaves(each, depth + 1)
+    elif isinstance(value, SharedList):
+        yield value
+    elif torch is not None and isinstance(value, torch.Tensor):
+        if not (_torch_private.dense_storage_id(value) and value.is_cpu) or value.is_quantized:
+            raise UnsupportedError(
+                f"shared_once takes dense CPU tensors, got one of {value.dtype} with layout "
+                f"{value.layout} on {value.device}"
+            )
+        yield value
+    else:
+        raise InvalidTypeError(
+            "build() must give a SharedList, a tensor or a dict of those, got a "
+            f"{type(value).__name__}"
+        )
+
+
+def _pack(result: object) -> Manifest:
+    pickler = _Pickler(file := io.BytesIO())
+    tensors = []
+    for leaf in _leaves(result):
+        if isinstance(leaf, SharedList):
+            pickler.add_chunks(leaf)
+        else:
+            tensors.append(leaf)
+    pickler.add_tensors(tensors)
+    pickler.dump(result)
+    return Manifest(file.getvalue(), pickler.blocks)
+
+
+def _shared_block_at(address: int, nbytes: int) -> Allocation | None:
+    block = handle_at(address) if nbytes else None
+    is_ours = block is not None and type(block._lease().owner) is Hold
+    return block if block and is_ours and address + nbytes <= block.ptr + block.nbytes else None
+
+
+def _own_block(handle: Allocation) -> Allocation:
+    """Another handle, on all of its block."""
+    if (block := _shared_block_at(handle.ptr, handle.nbytes)) is None or block.ptr != handle.ptr:
+        raise UnsupportedError(f"shared_once cannot use your allocator on {handle.place}")
+    return block
+
+
+class _Pickler(pickle.Pickler):
+    """What is on `shared` or `disk` stays there, and all else is copied to `shared`."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.blocks: list[Allocation] = []
+        self._positions: dict[int, int] = {}  # by a block's address
+        self._references: dict[int, tuple[Any, ...]] = {}  # by an object's id
+        self._known: list[object] = []  # so that no other gets that id
+
+    def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
+        return self._references.get(id(value))
+
+    def _refer(self, value: object, block: Allocation, *layout: Any) -> None:
+        if block.ptr not in self._positions:
+            self._positions[block.ptr] = len(self.blocks)
+            self.blocks.append(block)
+        self._known.append(value)
+        self._references[id(value)] = self._positions[block.ptr], *layout
+
+    def add_chunks(self, items: SharedList[Any]) -> None:
+        if items.place not in (SHARED, DISK):
+            raise InvalidValueError(f"build() gave {items!r}; put it on 'shared' or 'disk'")
+        for chunk in items._chunks:
+            self._refer(chunk, _own_block(chunk))
+
+    def add_tensors(self, tensors: list[torch.Tensor]) -> None:
+        """The copies are in one block, so that whoever holds any of them holds all."""
+        by_storage = defaultdict(list)
+        for tensor in tensors:
+            by_storage[_torch_private.dense_storage_id(tensor)].append(tensor)
+        to_copy = []
+        for group in map(moving.covering, by_storage.values()):
+            address = group.tensors[0].untyped_storage().data_ptr() + group.start
+            if (block := _shared_block_at(address, group.nbytes)) is None:
+                to_copy.append(group)
+            else:
+                self._add_group(group, block, address - block.ptr)
+        offsets, total = moving.lay_out(to_copy)
+        if to_copy:
+            block = _own_block(functions.alloc(SHARED, max(total, 1)))
+            for group, offset in zip(to_copy, offsets, strict=True):
+                if group.nbytes:
+                    functions.copy(block.view(offset, group.nbytes), moving.bytes_of(group))
+                self._add_group(group, block, offset)
+
+    def _add_group(self, group: moving.Aliases, block: Allocation, offset: int) -> None:
+        for each in group.tensors:
+            first = int(each.storage_offset()) - group.start // each.element_size()
+            layout = tuple(each.shape), each.stride(), first if each.numel() else 0
+            marks = each.is_conj(), each.is_neg()
+            self._refer(each, block, offset, group.nbytes, each.dtype, layout, marks)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, manifest: Manifest) -> None:
+        super().__init__(io.BytesIO(manifest.result))
+        self._blocks = manifest.blocks
+        self._loaded: dict[tuple[Any, ...], Any] = {}
+
+    def persistent_load(self, reference: tuple[Any, ...]) -> Any:
+        if reference not in self._loaded:
+            block = self._blocks[reference[0]]
+            load = _tensor if reference[1:] else _chunk
+            self._loaded[reference] = load(block, *reference[1:])
+        return self._loaded[reference]
+
+
+def _chunk(block: Allocation) -> Buffer:
+    return Buffer._around(block, None)
+
+
+def _tensor(
+    block: Allocation,
+    offset: int,
+    nbytes: int,
+    dtype: torch.dtype,
+    layout: tuple[Any, Any, int],
+    marks: tuple[bool, bool],
+) -> torch.Tensor:
+    import torch
+
+    with torch.inference_mode(False):
+        tensor = reductions.export_on(block, offset, nbytes, dtype, *layout)
+    _torch_private.set_bits(tensor, *marks)
+    return tensor
