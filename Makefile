@@ -12,7 +12,7 @@ NATIVE := $(shell find memory device_contexts -name '*.pyx' -o -name '*.pxd' -o 
 
 .PHONY: run run-model test test-container test-cuda test-versions test-upstream lint docs bench bench-calls \
 	bench-models bench-threads bench-resident bench-pool bench-cuda bench-job bench-loaders \
-	bench-engine bench-generate bench-churn bench-mallocs stress stress-short dist dist-check gpu gpu-rehearsal clean
+	bench-engine bench-generate bench-churn bench-fit bench-mallocs stress stress-short dist dist-check gpu gpu-rehearsal clean
 
 run: $(VENV)/built
 	$(BIN)/python examples/framework_core.py $(ARGS)
@@ -62,7 +62,7 @@ docs: $(VENV)/built
 # One after the other, even under -j. A missed target fails it, once all have run.
 bench:
 	$(MAKE) -j1 --keep-going bench-models bench-resident bench-loaders bench-pool bench-calls \
-		bench-threads bench-job bench-cuda bench-engine bench-generate bench-churn
+		bench-threads bench-job bench-cuda bench-engine bench-generate bench-churn bench-fit
 
 bench-calls: $(VENV)/built $(VENV)/extra-bench
 	$(BIN)/python -m pytest bench -q $(ARGS)
@@ -91,6 +91,10 @@ bench-generate: $(VENV)/built $(VENV)/extra-bench
 bench-churn: $(VENV)/built $(VENV)/extra-bench
 	$(BIN)/python bench/churn.py $(ARGS)
 
+bench-fit: $(VENV)/built $(VENV)/extra-bench $(VENV)/extra-test
+	$(BIN)/python -m compileall -q memory _device_memory
+	$(BIN)/python bench/fit.py $(ARGS)
+
 bench-job: $(VENV)/built $(VENV)/extra-bench $(VENV)/extra-test
 	$(BIN)/python bench/job.py $(ARGS)
 
@@ -107,6 +111,8 @@ stress: $(VENV)/built $(VENV)/extra-test
 	$(STRESS)/interrupts.py
 	$(STRESS)/shared_blocks.py --seconds 120
 	$(STRESS)/loader_kills.py --kills 1000
+	$(STRESS)/spilling.py --seconds 120
+	$(BIN)/python -m pytest -q tests/container -k disk_that_fills
 	HYPOTHESIS_PROFILE=long $(BIN)/python -m pytest -q tests/project/test_fuzz.py tests/allocators/test_failures.py \
 		tests/allocators/test_pool_model.py tests/interface/test_differential.py \
 		tests/services/test_sparse.py tests/services/test_headroom.py
@@ -117,6 +123,7 @@ stress-short: $(VENV)/built $(VENV)/extra-test
 	$(STRESS)/interrupts.py --signals 500
 	$(STRESS)/shared_blocks.py --seconds 15
 	$(STRESS)/loader_kills.py --kills 250
+	$(STRESS)/spilling.py --seconds 8
 	.ci/sanitize $(BIN)/python tests/interface/test_handles.py tests/backends/test_streams.py tests/allocators/test_debug.py \
 		tests/shared/test_shared.py tests/allocators/test_pool_model.py tests/services/test_sparse.py \
 		tests/allocators/test_device_pages.py

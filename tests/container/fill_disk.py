@@ -37,11 +37,11 @@ def take_all(make):
     assert folder in refusal(lambda: held.extend(iter(make, None)))
     crowd_out()
     for each in held:
-        np.from_dlpack(each[0])[:] = 1
+        memoryview(each[0])[::4096] = b"x" * (3 * 256 + 1)
     return held
 
 
-blocks = take_all(lambda: [memory.alloc("disk", 3 * MiB + 1)])
+blocks = take_all(lambda: [memory.alloc("disk", 3 * MiB + 1).view()])
 assert len(blocks) > 5
 if not os.fork():
     blocks.clear()

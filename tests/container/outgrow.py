@@ -39,7 +39,7 @@ def checksum(arrays):
 
 def embeddings(nbytes):
     """Integers, so that the result does not depend on the processor."""
-    width, rows = 256, 4096  # of a block of 8 MiB
+    width, rows = 256, 1024  # of a block of 2 MiB
     base = np.arange(rows * width).reshape(rows, width) % 251
     table = np.empty((nbytes // base.nbytes * rows, width), np.int64)
     blocks = [table[start : start + rows] for start in range(0, len(table), rows)]
@@ -53,7 +53,7 @@ def embeddings(nbytes):
 
     phase("fill", fill)
     best = phase("pass", search)
-    phases["temporaries"] = table.nbytes
+    phases["live"] = phases["temporaries"] = table.nbytes
     return checksum([np.array(best)])
 
 
@@ -62,9 +62,10 @@ def weights(nbytes):
 
     def load(seed):
         layer = torch.arange(MiB, dtype=torch.float32) % 1021
-        return {f"layer.{n}": layer + n + seed for n in range(nbytes * 2 // 5 // layer.nbytes)}
+        return {f"layer.{n}": layer + n + seed for n in range(nbytes // 2 // layer.nbytes)}
 
     first, second = phase("fill", lambda: (load(1), load(2)))
+    phases["live"] = 2 * sum(each.nbytes for each in first.values())
     merged = {name: ((first[name] + second[name]) / 2).bfloat16() for name in first}
     return checksum(each.view(torch.int16).numpy() for each in merged.values())
 
@@ -86,7 +87,7 @@ def adam(nbytes):
 
 def forked(nbytes):
     """A parent and its fork each overwrite all that they have."""
-    held = [np.full(MiB, number) for number in range(nbytes // (8 * MiB))]
+    held = [np.full(MiB // 4, number) for number in range(nbytes // (2 * MiB))]
     ready, go = os.pipe()
     if is_child := not os.fork():
         os.read(ready, 1)

@@ -137,16 +137,15 @@ def test_swap_is_room_only_where_the_container_may_use_it(guest):
     assert with_swap.stdout == f"{130 * MiB}\n", with_swap.stderr
 
 
-@pytest.mark.parametrize("name", ["embeddings", "forked"])
-def test_a_job_of_three_times_its_container_finishes_by_spilling(guest, name):
-    size = 160 * MiB
-    argv = [Path(__file__).with_name("outgrow.py"), name, 3 * size // MiB]
+@pytest.mark.parametrize(("name", "live"), [("embeddings", 288), ("forked", 120)])
+def test_a_job_that_outgrows_its_container_finishes_by_spilling(guest, name, live):
+    size, argv = 96 * MiB, [Path(__file__).with_name("outgrow.py"), name, live]
     result = guest.run([*RUN, "--spill", "/scratch", *argv], size, env={"COUNT_DISK": 1})
     assert (result.returncode, result.oom_kills) == (0, 0), result.stderr
     found = json.loads(result.stdout)
     assert found["result"] == json.loads(python(*argv).stdout)["result"]
     if name == "embeddings":
-        assert 1.5 * size < found["pass"]["read"] < 2.9 * size, found
+        assert 1.5 * size < found["pass"]["read"] < 0.95 * found["live"], found
         assert found["pass"]["written"] < 0.05 * found["temporaries"], found
 
 

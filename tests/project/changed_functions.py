@@ -18,7 +18,7 @@ PUBLIC = {"torch.storage.UntypedStorage": "torch.UntypedStorage"}
 def functions():
     found = {}
     for module_name, module in list(sys.modules.items()):
-        if module_name.partition(".")[0] not in ("torch", "numpy", "multiprocessing"):
+        if module_name.partition(".")[0] not in ("torch", "numpy", "multiprocessing", "os"):
             continue
         for name, value in list(vars(module).items()):
             path = f"{module_name}.{name}"
@@ -36,7 +36,7 @@ assert multiprocessing.reduction
 for patch in _patches.ALL:
     importlib.import_module(patch.module)
 before = functions()
-memory.init(job=True)
+memory.init(spill="/var/tmp")
 with memory.install(loaders=True), memory.record(stacks=True):
     block = memory.alloc("shared", 64)
     held = block.tensor(torch.int32, 2), block.tensor(torch.int32, 4), numpy.ones(5)

@@ -110,6 +110,13 @@ def test_buffer_1(sim):
     assert not [text for text in texts if isinstance(text, str) and "._" in text]
 
 
+def test_shared_list_1(cpu):
+    items = pickle.loads((SAMPLES / "shared-list-1.pickle").read_bytes())
+    assert (str(items.place), list(items)) == ("shared", [{"id": 1}, "é", None])
+    texts = [text for _, text, _ in pickletools.genops(pickle.dumps(items))]
+    assert not [text for text in texts if isinstance(text, str) and "._" in text]
+
+
 def test_trace_1(capsys):
     path = str(SAMPLES / "trace-1.pickle")
     assert cli.main(["report", path, "--json"]) == 0

@@ -19,6 +19,7 @@ from helpers import allocated, eventually, shared_files
 import memory
 
 PROCESSES = 4
+PLACES = ("shared", "shared", "disk")
 
 
 def words(block):
@@ -34,7 +35,7 @@ def check(block, value):
 def step(rng, held, inbox, outboxes, note_sent=len):
     choice = rng.random()
     if choice < 0.25 or not held:
-        block = memory.alloc("shared", 8 * int(2 ** rng.uniform(0, 19)))
+        block = memory.alloc(rng.choice(PLACES), 8 * int(2 ** rng.uniform(0, 19)))
         words(block)[:] = value = rng.getrandbits(63) + 1
         held.append((block, value))
     elif choice < 0.45:
@@ -53,7 +54,7 @@ def step(rng, held, inbox, outboxes, note_sent=len):
             if "ended before" not in str(error):
                 raise
     elif choice < 0.701:
-        memory.release("shared")
+        memory.release(rng.choice(PLACES))
     if choice > 0.75 or len(held) > 30:
         check(*held.pop(rng.randrange(len(held))))
 
@@ -127,7 +128,8 @@ def main():
             check(*held.pop())
         operations = int(counts[0])
         assert eventually(lambda: allocated("shared") == counts.nbytes), allocated("shared")
-        memory.release("shared")
+        assert eventually(lambda: allocated("disk") == 0), allocated("disk")
+        memory.release()
         assert eventually(lambda: sum(shared_files()) < 1 << 20), shared_files()
     except BaseException:
         fail()
