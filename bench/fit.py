@@ -109,11 +109,9 @@ def fitting(folder):
 
     summary, limit = Path(folder, "summary.json"), "90%"
     for _ in range(2):
-        options = f"--job-limit={limit}"
-        with (
-            start(options, "--spill", folder, "--summary", summary) as ours,
-            start(options) as peer,
-        ):
+        options = f"--job-limit={limit}", "--summary"
+        spilling = *options, summary, "--spill", folder
+        with start(*spilling) as ours, start(*options, Path(folder, "peer.json")) as peer:
             times = in_turns(151, lambda: turn(ours), lambda: turn(peer))
         job = json.loads(summary.read_text())
         total = job["spill"]["total"]
@@ -132,15 +130,12 @@ def dataset():
     for kind in ("SharedList", "list", "pyarrow", "pyarrow, mapped"):
         share = (ours if kind == "SharedList" else job_pss(kind))["pss"] - without
         ratio = share / ours["packed"]
-        yield (
-            kind,
-            f"{share / MiB:.0f}",
-            marked(f"{ratio:.2f}", kind != "SharedList" or ratio <= 1.1),
-        )
+        is_met = kind != "SharedList" or ratio <= 1.1
+        yield kind, f"{share / MiB:.0f}", marked(f"{ratio:.2f}", is_met)
 
 
 def in_guest(version, names):
-    """What does not fit is the live bytes less the whole container, which is the strictest."""
+    """What does not fit is the live bytes, and the interpreter's own, less the whole container."""
     from guest import Guest
 
     rows = []
@@ -151,17 +146,19 @@ def in_guest(version, names):
             ample = json.loads(subprocess.check_output([sys.executable, *argv]))["result"]
             env = {"COUNT_DISK": 1, "DEVICE_MEMORY_CACHE_DIR": SHIMS}
             done = guest.run([*RUN, "--spill=/scratch", *argv], size, env=env, timeout=1800)
-            found = json.loads(done.stdout) if done.returncode == 0 else {"result": done.stderr}
+            found = json.loads(done.stdout) if done.returncode == 0 else {"result": "failed"}
+            print(done.stderr, file=sys.stderr)
             is_same = found["result"] == ample and not done.oom_kills
             cells = [version, name, marked("the same" if is_same else found["result"], is_same)]
+            excess = found.get("live", 0) + found.get("interpreter", 0) - size
             for phase, way, over, most in (
-                ("fill", "written", found.get("live", 0) - size, 1.25),
-                ("pass", "read", found.get("live", 0) - size, 1.25),
+                ("fill", "written", excess, 1.25),
+                ("pass", "read", excess, 1.25),
                 ("pass", "written", found.get("temporaries"), 0.05),
             ):
                 ratio = found[phase][way] / over if phase in found else None
                 cells.append("" if ratio is None else marked(f"{ratio:.3f}", ratio <= most))
-            rows.append(cells)
+            rows.append([*cells, f"{found.get('interpreter', 0) / MiB:.0f}"])
     return rows
 
 
@@ -189,7 +186,7 @@ def main():
     if names := [name for name in wanted if name in CONTAINERS]:
         cells += (table := guests(names))
         traffic = ("Written to fill", "Read in a pass", "Written, of the temporaries")
-        show_table(("cgroup", "Program", "Result", *traffic), table)
+        show_table(("cgroup", "Program", "Result", *traffic, "Interpreter, MiB"), table)
     return any(row.missed for row in rows) or "MISSED" in str(cells)
 
 

@@ -21,14 +21,28 @@ def is_spilled(u64 address):
     return core.spill.is_spilled(address)
 
 
-def would_spill(u64 nbytes):
-    """Whether a temporary of that size would."""
+def may_spill(u64 nbytes):
+    return core.spill.may_spill(nbytes)
+
+
+def would_spill(u64 nbytes, bint lasts):
+    cdef core.Outlook outlook = core.Outlook.Lasting if lasts else core.Outlook.Brief
     cdef bint has_room
     if not core.spill.may_spill(nbytes):
         return False
     with nogil:
-        has_room = core.spill.has_room(nbytes, core.Outlook.Brief)
+        has_room = core.spill.has_room(nbytes, outlook)
     return not has_room
+
+
+def make_room(u64 nbytes):
+    """For memory that cannot spill, as far as that is safe."""
+    with nogil:
+        core.spill.make_room(nbytes, core.Outlook.Uncertain)
+
+
+def note_on_disk(u64 nbytes):
+    core.spill.note_on_disk(nbytes)
 
 
 def why_no_fork():

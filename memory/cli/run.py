@@ -22,7 +22,6 @@ from memory.interface.sizes import parse_size
 from memory.job import inheritance
 from memory.job.supervisor.command import NotStarted, resolve
 from memory.job.supervisor.supervise import Plan, say, supervise
-from memory.shared.folders import check_folder
 
 HELP = "run a command, account for all its processes, and put its tensors and arrays on the pool"
 
@@ -64,7 +63,7 @@ def main(arguments: argparse.Namespace) -> int:
         return error.status
     _check_variables()
     if (spill := absolute_folder(arguments.spill, "--spill")) is not None:
-        check_folder(spill, "--spill")
+        _check_folder(spill, "--spill")
         arguments.job_limit = SPILL_LIMIT if arguments.job_limit is None else arguments.job_limit
     limit, job_limit, soft_limit = (
         None if text is None else parse_size(text, flag, container_size)
@@ -106,6 +105,12 @@ def main(arguments: argparse.Namespace) -> int:
     )
 
 
+def _check_folder(folder: str, name: str) -> None:
+    from memory.shared.folders import check_folder  # which other runs need not load
+
+    check_folder(folder, name)
+
+
 def _soft_signal(text: str | None, soft_limit: int | None) -> int:
     if text is None:
         return 0
@@ -126,7 +131,7 @@ def _check_variables() -> None:
     options = Options.from_environment({})
     for name in ("disk_dir", "spill"):
         if (folder := getattr(options, name)) is not None:
-            check_folder(folder, read_variable(name)[0])
+            _check_folder(folder, read_variable(name)[0])
     if setting_for(options.strategy, CPU) not in (None, "pool"):
         variable, text = read_variable("strategy")
         raise StateError(f"run needs the strategy 'pool' on cpu, but {variable}={text!r}")

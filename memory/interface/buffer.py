@@ -217,7 +217,8 @@ class Buffer(BufferBase):
     def _reserved(self, call: str) -> Reservation:
         self._lease()  # a freed Buffer says so
         if self._reservation is None:
-            raise UnsupportedError(f"{call} needs max_nbytes, and {self!r} has none")
+            why = ", as on that place none can" if self.place.kind in ("shared", "disk") else ""
+            raise UnsupportedError(f"{call} needs max_nbytes, and {self!r} has none{why}")
         return self._reservation
 
     def _not_sparse(self, call: str) -> NoReturn:

@@ -13,14 +13,14 @@ from typing import Any
 import attrs
 
 from memory._lifecycle import init_unasked
-from memory._native import spill
 from memory._native.handles import Allocation
 from memory._native.leases import Lease
 from memory._native.shared import SharedPool, check_sharing
 from memory.allocators.facade import Facade, standard_facade
 from memory.interface.options import JOB_LEVELS, Options
-from memory.interface.place import DISK, SHARED
+from memory.interface.place import SHARED
 from memory.shared import sharing
+from memory.shared.spilled_storages import place_with_room
 
 _IDLE_SECONDS = 1  # a worker that has made no batch for this long is not what holds the job up
 _SMALLEST_WAITED_FOR = 1 << 20
@@ -77,7 +77,7 @@ class WorkerBlocks:
 
     def take(self, nbytes: int) -> Lease:
         block = self._wait_for_cached(nbytes) if nbytes >= _SMALLEST_WAITED_FOR else None
-        place = DISK if block is None and spill.would_spill(nbytes) else SHARED
+        place = SHARED if block else place_with_room(nbytes, lasts=False)
         if block is None and place is SHARED:
             block = self._pool.take(nbytes)
         if block is None:  # the facade makes room, or raises

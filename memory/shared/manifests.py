@@ -49,6 +49,8 @@ class _Shown:
 
 def show(key: str, manifest: Manifest) -> None:
     """For as long as this process holds the blocks. Its forks show them too."""
+    if not manifest.blocks:  # nothing would ever close it
+        return
     named = []
     for block in manifest.blocks:
         ticket, descriptor = block._lease().owner.identify()

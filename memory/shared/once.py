@@ -12,15 +12,23 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from memory import _torch_private
-from memory._errors import InvalidTypeError, InvalidValueError, StateError, UnsupportedError
+from memory._errors import (
+    InvalidTypeError,
+    InvalidValueError,
+    NotInitializedError,
+    StateError,
+    UnsupportedError,
+)
 from memory._native.handles import Allocation, handle_at
 from memory._native.shared import Hold
 from memory.interface import functions, moving
 from memory.interface.buffer import Buffer
 from memory.interface.place import DISK, SHARED
+from memory.interface.table import utils
 from memory.shared import election, manifests, reductions
 from memory.shared.manifests import Manifest
 from memory.shared.shared_list import SharedList
+from memory.shared.spilled_storages import place_with_room
 
 if TYPE_CHECKING:
     import torch
@@ -42,7 +50,7 @@ def shared_once(name: str, build: Callable[[], T]) -> T:
 
     One process calls `build()`, and the others wait for its result: a `SharedList`, a CPU tensor,
     or a dict of those. If it fails or is killed, the next one builds. The result lives while any
-    caller holds all of it, and a write to a tensor is seen by all.
+    caller holds it, and a write to a tensor is seen by all.
     """
     if not isinstance(name, str):
         raise InvalidTypeError(f"name must be a string, got {name!r}")
@@ -52,7 +60,9 @@ def shared_once(name: str, build: Callable[[], T]) -> T:
         raise InvalidTypeError(f"build must be callable, got {build!r}")
     if name in _thread.building:
         raise StateError(f"shared_once({name!r}) was called by its own build(), and would hang")
-    functions.get_backend(SHARED)  # which fails clearly before init()
+    if not utils.initialized:
+        raise NotInitializedError("shared_once() was called before memory.init()")
+    reductions.enable()
     digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:40]
     key = f"device-memory-once-{_FORMAT}-{digest}"
     manifest = manifests.find(key)
@@ -79,26 +89,26 @@ def _built(name: str, build: Callable[[], object]) -> object:
         _thread.building = before
 
 
-def _leaves(value: object, depth: int = 0) -> Iterator[Any]:
-    torch = sys.modules.get("torch")
+def _leaves(value: object, keys: tuple[object, ...] = ()) -> Iterator[Any]:
+    torch, where = sys.modules.get("torch"), "".join(f"[{key!r}]" for key in keys)
     if isinstance(value, Mapping):
-        if depth == _MOST_DEPTH:
+        if len(keys) == _MOST_DEPTH:
             raise InvalidValueError(f"build() gave dicts that nest over {_MOST_DEPTH} deep")
-        for each in value.values():
-            yield from _leaves(each, depth + 1)
+        for key, each in value.items():
+            yield from _leaves(each, (*keys, key))
     elif isinstance(value, SharedList):
         yield value
     elif torch is not None and isinstance(value, torch.Tensor):
         if not (_torch_private.dense_storage_id(value) and value.is_cpu) or value.is_quantized:
             raise UnsupportedError(
-                f"shared_once takes dense CPU tensors, got one of {value.dtype} with layout "
-                f"{value.layout} on {value.device}"
+                f"shared_once takes dense CPU tensors, and build(){where} is one of {value.dtype} "
+                f"with layout {value.layout} on {value.device}"
             )
         yield value
     else:
         raise InvalidTypeError(
-            "build() must give a SharedList, a tensor or a dict of those, got a "
-            f"{type(value).__name__}"
+            f"shared_once takes a SharedList, a tensor or a dict of those, and build(){where} is "
+            f"of type {type(value).__name__}"
         )
 
 
@@ -168,7 +178,7 @@ class _Pickler(pickle.Pickler):
                 self._add_group(group, block, address - block.ptr)
         offsets, total = moving.lay_out(to_copy)
         if to_copy:
-            block = _own_block(functions.alloc(SHARED, max(total, 1)))
+            block = _own_block(functions.alloc(place_with_room(total, lasts=True), max(total, 1)))
             for group, offset in zip(to_copy, offsets, strict=True):
                 if group.nbytes:
                     functions.copy(block.view(offset, group.nbytes), moving.bytes_of(group))
@@ -211,6 +221,9 @@ def _tensor(
     import torch
 
     with torch.inference_mode(False):
-        tensor = reductions.export_on(block, offset, nbytes, dtype, *layout)
+        if nbytes:
+            tensor = reductions.export_on(block, offset, nbytes, dtype, *layout)
+        else:
+            tensor = torch.empty_strided(layout[0], layout[1], dtype=dtype, device="cpu")
     _torch_private.set_bits(tensor, *marks)
     return tensor

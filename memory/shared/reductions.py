@@ -64,7 +64,7 @@ def _register_storages() -> None:
 
 def _lease_for_sharing(storage: torch.UntypedStorage) -> Lease | None:
     """None leaves it to torch, which copies it to shared RAM."""
-    return _lease_under(storage) or spilled_storages.move_unless_it_fits(storage)
+    return _lease_under(storage) or spilled_storages.move_if_spilling(storage)
 
 
 def _reduce_handle(rebuild: Callable[..., Handle], handle: Handle, *more: Any) -> Reduced | None:

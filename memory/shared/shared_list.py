@@ -6,22 +6,22 @@ import array
 import copy
 import copyreg
 import io
-import pickle
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from memory import _torch_private
-from memory._errors import FormatError, InvalidTypeError, InvalidValueError
+from memory._errors import FormatError, InvalidTypeError, InvalidValueError, NotInitializedError
 from memory._native.packed import PackedItems
 from memory._native.signals import is_interrupt
 from memory.interface import functions
 from memory.interface.buffer import Buffer
-from memory.interface.place import Place, PlaceLike
+from memory.interface.place import SHARED, Place, PlaceLike
 from memory.interface.sizes import format_size
+from memory.interface.table import utils
+from memory.shared.item_pickler import ItemPickler
+from memory.shared.spilled_storages import place_with_room
 
 T = TypeVar("T")
-_PICKLE_VERSION, _PROTOCOL = 1, 5
+_PICKLE_VERSION = 1
 # A chunk is gathered in private memory, and a message names each chunk. So they grow with the list.
 _LEAST_CHUNK, _MOST_CHUNK, _CHUNKS_PER_DOUBLING = 1 << 20, 64 << 20, 32
 
@@ -37,6 +37,8 @@ class SharedList(PackedItems, Sequence[T]):
     __slots__ = ("__dict__", "__weakref__", "_place")
 
     def __init__(self, items: Iterable[T] = (), place: PlaceLike = "shared") -> None:
+        if not utils.initialized:
+            raise NotInitializedError("SharedList() was called before memory.init()")
         if not Place.of(place).is_host:
             raise InvalidValueError(f"a SharedList needs a host place, like 'disk', got {place!r}")
         try:
@@ -48,7 +50,7 @@ class SharedList(PackedItems, Sequence[T]):
 
     @property
     def place(self) -> Place:
-        """Where its bytes are."""
+        """Where its bytes are. In a job that spills, what does not fit `shared` is on `disk`."""
         return self._place
 
     @property
@@ -93,25 +95,10 @@ class SharedList(PackedItems, Sequence[T]):
         self._hold(tuple(state["chunks"]))
 
 
-class _ItemPickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        """A tensor is pickled with its whole storage, so each row of a table would have it all."""
-        torch = sys.modules.get("torch")
-        if torch is None or type(value) is not torch.Tensor:
-            return NotImplemented
-        if not _torch_private.dense_storage_id(value):
-            return NotImplemented
-        if value.untyped_storage().nbytes() <= value.nbytes:
-            return NotImplemented
-        own = value.detach().clone().requires_grad_(value.requires_grad)
-        vars(own).update(vars(value))
-        return own.__reduce_ex__(_PROTOCOL)
-
-
 def _pack(items: Iterator[Any], place: Place) -> Iterator[Buffer]:
     """See packed.pyx for a chunk's layout."""
     file, starts, packed = io.BytesIO(), array.array("I"), 0
-    pickler, full = _ItemPickler(file, _PROTOCOL), _LEAST_CHUNK
+    pickler, full = ItemPickler(file), _LEAST_CHUNK
     for index, item in enumerate(items):
         starts.append(file.tell())
         try:
@@ -136,7 +123,8 @@ def _chunk(file: io.BytesIO, starts: array.array[int], place: Place) -> Buffer:
     file.write(bytes(-file.tell() % 4))
     starts.append(len(starts))
     file.write(starts[1:])
-    chunk = Buffer(place, file.tell())
+    nbytes = file.tell()
+    chunk = Buffer(place_with_room(nbytes, lasts=True) if place is SHARED else place, nbytes)
     with file.getbuffer() as data:
         memoryview(chunk.view())[:] = data[: chunk.nbytes]
     file.seek(0)

@@ -123,7 +123,7 @@ def test_a_fork_and_its_parent_keep_their_own_values_within_the_limit(program, t
     program(body, "--job-limit=250MiB", "--spill=.", "--summary=s.json")
     job = summary(tmp_path)
     assert job["peak"] <= 250 * MiB
-    assert job["spill"]["lines"]["(copies for forks)"] > 400 * MiB
+    assert job["spill"]["lines"]["copies for forks"] > 400 * MiB
 
 
 def test_tensors_are_private_until_they_are_shared(program, tmp_path):
@@ -155,6 +155,61 @@ def test_tensors_are_private_until_they_are_shared(program, tmp_path):
     result = program(body, "--job-limit=800MiB", "--spill=.", "--summary=s.json")
     assert result.stdout == "pinned out of memory\n"
     assert summary(tmp_path)["peak"] <= 800 * MiB
+
+
+def test_sharing_and_shared_data_stay_within_the_limit(program, tmp_path):
+    body = """
+        import torch
+        held = [torch.ones(10 * MiB) for _ in range(12)]
+        places = {str(memory.place_of(each.share_memory_())) for each in held}
+        rows = memory.SharedList(bytes(10_000) for _ in range(10_000))
+        table = memory.shared_once(str(os.getpid()), lambda: torch.ones(30 * MiB))
+        print(*sorted(places), memory.place_of(table), len(rows[-1]))
+    """
+    result = program(body, "--job-limit=450MiB", "--spill=.", "--summary=s.json")
+    assert result.stdout.split() == ["disk", "shared", "disk", "10000"]
+    assert summary(tmp_path)["peak"] <= 450 * MiB
+
+
+FULL = "held = [np.full(MiB, n) for n in range(30)]"
+INTACT = "assert all((each == n).all() for n, each in enumerate(held))"
+
+
+def test_blocks_in_ram_make_way_for_what_cannot_spill(program, tmp_path):
+    body = f"""
+        {FULL}
+        small = [np.ones(10_000) for _ in range(800)]
+        children = [Child("spawn") for _ in range(2)]
+        {INTACT}
+        for each in children:
+            each.connection.send(None)
+            each.process.join()
+        held.clear()
+        print(memory.job_stats().spill.current)
+    """
+    assert program(body, *SPILLING, "--summary=s.json").stdout == "0\n"
+    job = summary(tmp_path)
+    assert job["peak"] < 205 * MiB and job["spill"]["lines"]["blocks moved out of RAM"] > 60 * MiB
+
+
+@pytest.mark.parametrize(
+    ("wait", "moves"),
+    [("go.wait()", True), ("go.wait(600)", False), ("os.read(ready, 1)", False)],
+)
+def test_no_block_moves_while_another_thread_could_wake_by_itself(program, wait, moves):
+    body = f"""
+        import threading
+        go, (ready, _) = threading.Event(), os.pipe()
+        threading.Thread(target=lambda: {wait}, daemon=True).start()
+        {FULL}
+        try:
+            small = [np.ones(10_000) for _ in range(800)]
+        except MemoryError as error:
+            assert "no other thread at work" in str(error)
+        {INTACT}
+        print("blocks moved out of RAM" in memory.job_stats().spill.lines)
+    """
+    assert program(body, *SPILLING).stdout == f"{moves}\n"
 
 
 def test_from_code_it_reaches_descendants_and_the_metrics_and_can_be_turned_off(program):

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "check.hpp"
+#include "hooks/spill.hpp"
 #include "record/caller.hpp"
 #include "record/capture.hpp"
 #include "record/stacks.hpp"
@@ -179,6 +180,18 @@ void interfere(Pool& pool, const std::atomic<bool>& done) {
   if (process.stack_users) end_stack_use();
 }
 
+// A job that is now empty, now nearly full and now full.
+struct CrowdedJob final : Gate {
+  bool claim(Pool&, Claim&) override { return true; }
+  void end_claim(const Claim&) override {}
+  bool explain(u64&, std::string&) override { return false; }
+  u64 headroom() override { return 0; }
+  Room room(bool) override { return {100 * MiB, ++calls / 4 % 3 * 77 * MiB, 0}; }
+  void note_spill(std::string_view, u64 nbytes) override { spilled += nbytes; }
+
+  std::atomic<u64> calls{0}, spilled{0};
+};
+
 void run(const char* name, PageSource* source, bool debug, int rounds) {
   Ledger ledger(name, Memory::Private);
   Tag tag;
@@ -218,10 +231,21 @@ int main() {
   process.tags_in_use = true;
   static thread_local int count = 0;
   interpreter.read_caller = [](Caller& caller) { caller.hash = ++count % 300; };
-  interpreter.write_frames = [](std::string& text) { text += std::to_string(count % 300); };
+  interpreter.write_frames = [](std::string& text) {
+    text += std::to_string(count % 300) + std::string(
+                                              "\0"
+                                              "1\0f\0",
+                                              5);
+  };
   HostPages host(HugePages::Auto);
   FailingPages failing;
   run("host", &host, false, 20000);
   run("failing", &failing, false, 8000);
   run("debug", &host, true, 500);
+
+  static CrowdedJob job;
+  set_gate(&job);
+  spill.set_folder("/var/tmp", "memory/");
+  run("spilling", &host, false, 1500);
+  require(job.spilled && !process.own_figures.spilled, "blocks have spilled, and gone");
 }

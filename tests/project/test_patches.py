@@ -15,7 +15,10 @@ FUNCTIONS = [each for each in _patches.ALL if isinstance(each, _patches.Patch)]
 
 def test_the_docs_list_every_patch():
     section = (ROOT / "docs/safety.md").read_text().split("## What is changed")[1].split("\n## ")[0]
-    assert set(re.findall(r"`(torch\.[\w.]+\.\w+|os\.fork)`", section)) == NAMES
+    assert (
+        set(re.findall(r"`(torch\.[\w.]+\.\w+|os\.fork|multiprocessing\.[\w.]+)`", section))
+        == NAMES
+    )
 
 
 def test_no_other_function_is_replaced():

@@ -65,6 +65,21 @@ def test_a_row_of_a_tensor_does_not_bring_its_table(cpu):
     assert torch.equal(shared[7]["row"], table[7])
 
 
+def test_tensors_come_back_as_they_were(cpu):
+    tensors = [
+        torch.arange(6).to(torch.uint16),
+        torch.tensor(1.5).to(torch.float8_e4m3fn),
+        torch.rand(2, 3, 4, 5).to(memory_format=torch.channels_last),
+        torch.tensor([1 + 2j]).conj(),
+        torch.ones(3, 3, requires_grad=True)[1].detach().requires_grad_(),
+        torch.ones(0, 2),
+    ]
+    for got, was in zip(memory.SharedList(tensors), tensors, strict=True):
+        assert (got.dtype, got.stride(), got.tolist()) == (was.dtype, was.stride(), was.tolist())
+        assert got.requires_grad == was.requires_grad
+        got.detach().untyped_storage().resize_(4096)
+
+
 def test_bad_input_is_named_and_leaves_nothing(cpu):
     with pytest.raises(memory.InvalidTypeError, match="item 5000, a function"):
         memory.SharedList([*rows(5000), lambda: 0])

@@ -174,7 +174,7 @@ def test_bad_input_is_named_and_the_name_stays_free(cpu, name):
     loop = {}
     loop["a"] = loop
     for build, why in [
-        (lambda: [1], "got a list"),
+        (lambda: {"a": {"step": 3}}, r"build\(\)\['a'\]\['step'\] is of type int"),
         (lambda: {"a": torch.ones(2).to_sparse()}, "dense CPU tensors"),
         (lambda: memory.SharedList([1], "cpu"), "put it on 'shared'"),
         (lambda: memory.shared_once(name, dict), "its own build"),
@@ -184,5 +184,6 @@ def test_bad_input_is_named_and_the_name_stays_free(cpu, name):
         with pytest.raises(memory.Error, match=why):
             memory.shared_once(name, build)
     assert memory.shared_once(name, dict) == {}
+    assert memory.shared_once(name, lambda: torch.empty(0, 3)).shape == (0, 3)
     with pytest.raises(TypeError, match="string, got 3"):
         memory.shared_once(3, dict)

@@ -43,6 +43,8 @@ cdef extern from "hooks/tracker.hpp" namespace "dm" nogil:
 
 cdef extern from "hooks/spill.hpp" namespace "dm" nogil:
     enum class Outlook:
+        Lasting
+        Uncertain
         Brief
 
     cppclass Spill:
@@ -51,6 +53,8 @@ cdef extern from "hooks/spill.hpp" namespace "dm" nogil:
         cbool may_spill(u64 nbytes)
         cbool is_spilled(u64 address)
         cbool has_room(u64 nbytes, Outlook) except +
+        cbool make_room(u64 nbytes, Outlook) except +
+        void note_on_disk(u64 nbytes) except +
         string why_no_fork() except +
 
     Spill spill

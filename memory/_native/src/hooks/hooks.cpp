@@ -121,10 +121,20 @@ DM_SLOW_PATH static void* allocate_or_spill(Pool& pool, u64 nbytes, HookOptions 
   return refuse_hooked(pool, nbytes);
 }
 
+// A small block cannot spill, but large ones may make way for it.
+DM_SLOW_PATH static u64 retry_small(Pool& pool, u64 nbytes, HookOptions options) try {
+  u64 address = retry_hook_allocate(pool, nbytes, options);
+  if (address || nbytes >= LEAST_SPILLED || !is_admitted(pool, nbytes, nullptr)) return address;
+  return spill.make_room(2 * GRANULE, Outlook::Brief) ? retry_hook_allocate(pool, nbytes, options)
+                                                      : 0;
+} catch (const std::bad_alloc&) {
+  return 0;
+}
+
 DM_FAST_PATH void* hook_allocate(Pool& pool, u64 nbytes, HookOptions options) noexcept {
   if (spill.may_spill(nbytes)) return allocate_or_spill(pool, nbytes, options);
   u64 address = try_hook_allocate(pool, nbytes, options, Reach::Source);
-  if (!address) address = retry_hook_allocate(pool, nbytes, options);
+  if (!address) address = retry_small(pool, nbytes, options);
   return address ? pointer(address) : refuse_hooked(pool, nbytes);
 }
 
@@ -170,10 +180,9 @@ u64 hooked_size(Block* b, const void* data) {
   return slab.charge(slab.slot_at(address_of(data))).nbytes;
 }
 
-// A block stays in the pool only if all of it is in RAM, and would be if it were new.
+// A block grows in the pool only if it would get that RAM were it new.
 static bool may_resize_in_pool(Pool& pool, Block* b, u64 nbytes) noexcept try {
   if (b->state == State::Slab || b->pool != &pool) return false;
-  if (spill.may_follow(b) && spill.is_spilled(user_address(b))) return false;
   u64 growth = minus(nbytes, b->use.charge.nbytes);
   return !growth || !spill.may_spill(nbytes) || spill.has_room(growth, Outlook::Lasting);
 } catch (const std::bad_alloc&) {
@@ -192,8 +201,8 @@ void* hook_reallocate(Pool& pool, void* data, u64 nbytes, HookOptions options) n
   Block* b = find_hooked(data);
   u64 old = hooked_size(b, data);
   bool has_node = b->state != State::Slab;
-  if (may_resize_in_pool(pool, b, nbytes)) {
-    if (spill.may_follow(b)) spill.forget(user_address(b));
+  if (may_resize_in_pool(pool, b, nbytes) &&
+      (!spill.may_follow(b) || spill.forget(user_address(b)))) {
     Request r(pool, nbytes);
     r.size = std::max(r.size, KiB);
     r.huge_pages = options.huge_pages;

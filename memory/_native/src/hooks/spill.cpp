@@ -9,9 +9,6 @@ namespace dm {
 Spill& spill = *new Spill;
 std::atomic<bool> Spill::is_on_{false}, Spill::has_begun_{false};
 
-// Linux allows a process 65,530 mappings, and a fork takes two for each block.
-constexpr u64 MOST_BLOCKS = 24'000;
-
 void Spill::set_folder(const std::string& folder, const std::string& own_code) {
   std::lock_guard<std::mutex> held(mutex_);
   if (!folder.empty()) folder_ = folder;  // forks go on needing the last one
@@ -50,6 +47,9 @@ Placement Spill::place(u64 nbytes) {
     outlook = lifetimes_.expect(site);
   }
   if (left_for(outlook) < nbytes) job = room(true);
+  // Data that lasts is written once, and a temporary would be at every step.
+  bool is_worth_room = outlook == Outlook::Brief && nbytes <= job.limit / 4;
+  if (is_worth_room && left_for(outlook) < nbytes && make_room(nbytes, outlook)) job = room(true);
   u64 lasting = left_for(Outlook::Lasting), left = left_for(outlook);
   if (left < nbytes) left = round_down(outlook == Outlook::Brief ? left : lasting, GRANULE);
   u64 in_ram = std::min(left, nbytes);
@@ -61,13 +61,18 @@ void Spill::follow(u64 address, u64 nbytes, const Placement& placement) noexcept
   Range pages = Range{address, address + nbytes}.inner(SYSTEM_PAGE);
   std::lock_guard<std::mutex> held(mutex_);
   Lifetimes::Birth birth = lifetimes_.note_birth(placement.site, placement.borrows);
-  blocks_[address] = {pages, {}, ledger, true, birth};
+  blocks_[address] = {pages, {}, ledger, true, birth, ++serials_};
 } catch (const std::bad_alloc&) {  // it is then a block like any other
 }
 
-void Spill::forget(u64 address) {
+bool Spill::forget(u64 address) {
   std::lock_guard<std::mutex> held(mutex_);
-  if (auto found = blocks_.extract(address)) lifetimes_.note_death(found.mapped().birth);
+  auto found = blocks_.find(address);
+  if (found == blocks_.end()) return true;
+  if (found->second.on_file.size()) return false;
+  lifetimes_.note_death(found->second.birth);
+  blocks_.erase(found);
+  return true;
 }
 
 // Zeros are left out, since a new file reads as those.
@@ -104,6 +109,7 @@ u64 Spill::map_file(const std::string& folder, u64 size, u64 at, bool with_conte
 
 std::string Spill::failure(const std::string& folder, u64 nbytes, int error) {
   std::string text = format_size(nbytes) + " could not spill to " + printable(folder) + ": ";
+  if (error == ENOSPC && access(folder.c_str(), W_OK)) error = errno;
   if (error != ENOSPC) return text + std::strerror(error) + ".";
   return text + "the disk is full. It has " + format_size(disk_room(folder)) + " to spare.";
 }
@@ -120,8 +126,26 @@ void Spill::count(const Large& large, u64 sign) {
       (*each)->spilled_in_pool += on_file;
     } else {
       (*each)->committed[OTHER_PRIVATE] += head;
+      (*each)->spilled_heads += head;
     }
   }
+}
+
+bool Spill::move_mapping(Range from, u64 to) {
+  constexpr int FLAGS = MREMAP_MAYMOVE | MREMAP_FIXED;
+  return mremap(pointer(from.from), from.size(), from.size(), FLAGS, pointer(to)) == pointer(to);
+}
+
+// It needs the lock.
+void Spill::set_on_file(Large& large, u64 from, u64 files) {
+  count(large, -1);
+  large.on_file = {from, large.pages.to};
+  mappings_ += files - std::exchange(large.files, files);
+  count(large, 1);
+}
+
+void Spill::note_on_disk(u64 nbytes) {
+  if (Gate* gate = process.gate) gate->note_spill(callers_line(), nbytes);
 }
 
 // The innermost that is not a library's, or else the innermost.
@@ -156,8 +180,8 @@ static bool take_head(Range head) {
 
 u64 Spill::allocate(Pool& pool, u64 nbytes, const Placement& placement, std::string& why) {
   if (!is_admitted(pool, nbytes, nullptr)) return 0;
-  if (mappings_ >= MOST_BLOCKS) {
-    why = "No more can spill: " + std::to_string(MOST_BLOCKS) + " blocks are on files already.";
+  if (mappings_ >= MOST_FILES) {
+    why = "No more can spill: " + std::to_string(MOST_FILES) + " blocks are on files already.";
     return 0;
   }
   std::string where = folder(), line = callers_line();
@@ -183,6 +207,8 @@ u64 Spill::allocate(Pool& pool, u64 nbytes, const Placement& placement, std::str
   {
     std::lock_guard<std::mutex> held(mutex_);
     large.birth = lifetimes_.note_birth(placement.site, placement.borrows && head);
+    large.serial = ++serials_;
+    large.files = 1;
     count(blocks_[address] = large, 1);
     ++mappings_;
   }
@@ -200,15 +226,15 @@ bool Spill::release(Block* b) {
     lifetimes_.note_death(large.birth);
     if (!large.on_file.size()) return false;
     count(large, -1);
+    mappings_ -= large.files;
   }
-  if (large.is_pooled) {  // it came through a fork. If it cannot be RAM again, it is never reused.
+  if (large.is_pooled) {  // if it cannot be RAM again, it is never reused.
     return !map_anonymous(large.on_file.size(), MAP_FIXED | MAP_NORESERVE, large.on_file.from);
   }
   hooked_blocks.find(large.pages.from)->store(nullptr, std::memory_order_relaxed);
   hooked_blocks.shrink(large.pages);
   free_block(b);
   unmap(large.pages);
-  --mappings_;
   return true;
 }
 

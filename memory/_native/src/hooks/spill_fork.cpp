@@ -73,12 +73,9 @@ void Spill::after_fork(bool in_child) {
       unmap({address, address + size});
       continue;
     }
-    void* target = pointer(large->pages.from);
-    if (mremap(pointer(address), size, size, MREMAP_MAYMOVE | MREMAP_FIXED, target) != target)
+    if (!move_mapping({address, address + size}, large->pages.from))
       end_child(std::strerror(errno));
-    count(*large, -1);
-    large->on_file = large->pages;
-    count(*large, 1);
+    set_on_file(*large, large->pages.from, 1);
   }
   copies_.clear();
   fork_failure_.clear();

@@ -18,6 +18,7 @@ void ProcessAccount::set_area(MemberArea* area) {
   area_ = area;
   figures.joined = area;
   granted_ = unwritten_of_parent_ = 0;
+  heads_ = area ? area->spilled_heads.load() : 0;
   shared_committed_ = committed(SHARED_PAGES);
   if (!area || !area->is_fork) return;
   unwritten_of_parent_ = minus(area->inherited.committed[HOST_PAGES], area->inherited.pool_rss);
@@ -59,6 +60,7 @@ void ProcessAccount::start_from(const ProcessCounters& counters, u64 pool_rss) {
   other_change_ = 0;
   shared_committed_ = committed(SHARED_PAGES);
   granted_ = area_ ? area_->granted.load() : 0;
+  heads_ = area_ ? area_->spilled_heads.load() : 0;
 }
 
 bool ProcessAccount::sample() {
@@ -106,6 +108,8 @@ void ProcessAccount::estimate() {
   std::int64_t growth = now.anonymous - then_.anonymous;
   std::int64_t least = now.anonymous - paged - other_rss;
   std::int64_t most = now.anonymous - std::min(pool_rss_, paged) - other_rss;
+  if (u64 heads = area_ ? area_->spilled_heads.load() : 0; heads != heads_)
+    other_change_ += heads - std::exchange(heads_, heads);
   other_change_ = std::clamp(other_change_, least, most);
   std::int64_t pool_change = growth - other_change_;
   u64 pool_rss = changed(pool_rss_, pool_change), unwritten = minus(paged, pool_rss);

@@ -50,7 +50,7 @@ class ProcessAccount {
 
   // As of the last sample.
   ProcessCounters then_;
-  u64 pool_rss_ = 0, shared_committed_ = 0, granted_ = 0;
+  u64 pool_rss_ = 0, shared_committed_ = 0, granted_ = 0, heads_ = 0;
   u64 inheritable_ = 0;  // its private pages that others may have too
   std::int64_t other_change_ = 0;
 

@@ -114,6 +114,10 @@ class JobGate final : public Gate {
       details +=
           "\nIf the job is too large and does not leak, `device-memory run --spill DIR` puts "
           "the large tensors and arrays that do not fit on files.";
+    else
+      details +=
+          "\nOnly large tensors and arrays spill. Those in RAM make way for other memory only "
+          "while their process has no other thread at work.";
     return true;
   }
 

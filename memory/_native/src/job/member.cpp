@@ -67,6 +67,7 @@ void Membership::leave() {
 static void copy_figures(HostFigures& to, const HostFigures& from) {
   to.allocated = from.allocated.load();
   to.spilled = from.spilled.load();
+  to.spilled_heads = from.spilled_heads.load();
   to.spilled_in_pool = from.spilled_in_pool.load();
   for (int i = 0; i < BACKINGS; ++i) to.committed[i] = from.committed[i].load();
 }

@@ -31,16 +31,24 @@ bool Budget::has_time() {
   return left_ > 0;
 }
 
+void* BackgroundThread::begin(void* self) {
+  pthread_setname_np(pthread_self(), NAME);
+  auto& thread = *static_cast<BackgroundThread*>(self);
+  return thread.run_(thread.argument_);
+}
+
 bool BackgroundThread::start(void* (*run)(void*), void* argument, u64 stack_size) {
   join();
   requests_ = 0;
+  run_ = run;
+  argument_ = argument;
   pthread_attr_t attributes;
   pthread_attr_init(&attributes);
   pthread_attr_setstacksize(&attributes, stack_size);
   sigset_t all, before;  // signals are for the program's own threads
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);
-  int error = pthread_create(&thread_, &attributes, run, argument);
+  int error = pthread_create(&thread_, &attributes, begin, this);
   joinable_ = !error;
   pthread_sigmask(SIG_SETMASK, &before, nullptr);
   pthread_attr_destroy(&attributes);

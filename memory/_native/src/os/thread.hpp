@@ -31,6 +31,8 @@ bool separate_descriptors(int kept);
 // Its owner has a mutex that guards `start` and `stop`.
 class BackgroundThread {
  public:
+  static constexpr const char* NAME = "device-mem:own";
+
   // False if the system refuses. An earlier run must have returned, or be about to.
   bool start(void* (*run)(void*), void* argument, u64 stack_size = MiB);
 
@@ -50,11 +52,14 @@ class BackgroundThread {
 
  private:
   void join();
+  static void* begin(void* self);
 
   static constexpr u32 STOP = 1, WAKE = 2;
   std::atomic<u32> requests_{0};
   bool joinable_ = false;
   pthread_t thread_{};
+  void* (*run_)(void*) = nullptr;
+  void* argument_ = nullptr;
 };
 
 }  // namespace dm

@@ -62,7 +62,8 @@ enum Backing { HOST_PAGES, OTHER_PRIVATE, SHARED_PAGES, BACKINGS };
 // The sums over the host places, which other processes may read.
 struct HostFigures {
   std::atomic<u64> allocated, committed[BACKINGS];
-  std::atomic<u64> spilled, spilled_in_pool;  // the second is a fork's copies of the pool's blocks
+  std::atomic<u64> spilled, spilled_in_pool;  // on files; the part at the pool's addresses
+  std::atomic<u64> spilled_heads;  // the part of OTHER_PRIVATE that is known to be written
 };
 
 constexpr int MOST_JOBS = 4;  // one inside the other
