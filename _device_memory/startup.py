@@ -7,14 +7,15 @@ import os
 import sys
 
 VARIABLE = "_DEVICE_MEMORY_JOB"
+RECORDS = "record"  # a word in it
 SUPERVISOR = b"device-memory"  # the name that `run` gives its process
 
 
 def start() -> None:
-    if find_jobs():
+    if jobs := find_jobs():
         from _device_memory import joining
 
-        joining.wait_for_imports()
+        joining.wait_for_imports(jobs if RECORDS in os.environ.get(VARIABLE, "").split() else [])
     else:
         del sys.modules[__name__], sys.modules["_device_memory"]
 

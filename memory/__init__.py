@@ -226,6 +226,15 @@ __all__ = [
     "wake",
 ]
 
+
+def load_ipython_extension(shell: object) -> None:
+    """For `%load_ext memory`."""
+    with _forks.no_fork():
+        from memory.ext.ipython import register
+
+    register(shell)
+
+
 # So that a pickle still loads after a module has moved. A compiled class cannot be changed.
 for _each in map(globals().get, __all__):
     if (

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import atexit
+import sys
 from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 from memory._forks import no_fork
 from memory._native.handles import Allocation
 from memory._native.ledger import past_soft_limit
+from memory._native.pool import note_notebook
 from memory._native.router import Router
 from memory.allocators.arenas import Arenas
 from memory.allocators.facade import Facade
@@ -38,6 +40,8 @@ if TYPE_CHECKING:
 def standard_methods(given: Mapping[str, Any], unasked: bool = False) -> MemoryMethods:
     require_interpreter_lock()  # before anything is set up
     options = Options.from_environment(given)
+    if "IPython" in sys.modules and hasattr(sys, "ps1"):
+        note_notebook()
     _check_folders(options, ("disk_dir", "spill"))
     opened_late = {"shared": _open_shared, "disk": lambda: _open_disk(lambda: arenas.options)}
     devices = Devices(options.sim_devices, opened_late)
@@ -117,6 +121,13 @@ def standard_methods(given: Mapping[str, Any], unasked: bool = False) -> MemoryM
     )
 
 
+def _report(snapshot: dict[str, Any], by: str | None, depth: int | None, top: int) -> str:
+    with no_fork():
+        from memory.report.inline import report
+
+    return report(snapshot, by, depth, top)
+
+
 class _Features:
     def __init__(self, facade: Facade) -> None:
         self._facade, self._arenas = facade, facade.arenas
@@ -146,7 +157,7 @@ class _Features:
         with no_fork():
             from memory.recording.traces import Recording
 
-        return Recording(self._arenas, stacks=stacks, max_events=max_events)
+        return Recording(self._arenas, _report, stacks=stacks, max_events=max_events)
 
     def snapshot(self) -> dict[str, Any]:
         with no_fork():

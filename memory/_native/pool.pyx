@@ -366,3 +366,8 @@ KNOWS_THIS_PYTHON = DM_KNOWN_PYTHON
 cdef void begin_stack_use() noexcept:
     dm_watch_code_objects()
     core.process.stack_users.fetch_add(1)
+
+
+def note_notebook():
+    """Its refusals then say what a notebook holds on to."""
+    core.process.is_interactive.store(True)

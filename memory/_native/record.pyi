@@ -63,3 +63,6 @@ class Action(enum.IntEnum):
     MAPPED = cast(int, ...)
     UNMAPPED = cast(int, ...)
     STEP = cast(int, ...)
+    CAUSE = cast(int, ...)
+
+def sample_arrow(allocate: int, reallocate: int, free: int) -> None: ...

@@ -35,6 +35,7 @@ Action = enum.IntEnum("Action", {
     "MAPPED": <int>core.Action.Mapped,
     "UNMAPPED": <int>core.Action.Unmapped,
     "STEP": <int>core.Action.Step,
+    "CAUSE": <int>core.Action.Cause,
 }, module=__name__)
 
 
@@ -249,3 +250,8 @@ cdef class Label:
 def note_step(Ledger ledger not None):
     core.census.sees_steps.store(True)
     core.emit_finding(core.Action.Step, ledger.c[0], 0, 0, NULL)
+
+
+def sample_arrow(u64 allocate, u64 reallocate, u64 free):
+    """The addresses of three slots in its pool's table. It does nothing unless `run` records."""
+    core.hook_arrow(<void**>allocate, <void**>reallocate, <void**>free)

@@ -1,4 +1,4 @@
-"""The places shared and disk: their page source, and leases whose blocks other processes may hold too."""
+"""The places shared and disk: their page source, and leases that other processes may hold too."""
 
 cimport cython
 from cpython.ref cimport Py_INCREF

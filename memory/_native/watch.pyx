@@ -118,5 +118,10 @@ cdef class Drain:
             ))
         return found
 
+    def heaps(self):
+        """A pid, a site as JSON and its bytes, for the largest sites of each member."""
+        cdef vector[core.Holding] found = self.c.get().heaps()
+        return [(found[i].pid, found[i].site, found[i].bytes) for i in range(found.size())]
+
     def close(self):
         self.c.get().close()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -12,14 +13,16 @@ from types import ModuleType
 from memory._errors import Error
 from memory.recording.owners import as_text
 
-_COMMANDS = ("info", "run", "report", "replay", "build-shim")
+_COMMANDS = ("info", "run", "top", "report", "compare", "check", "replay", "build-shim")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exit status: 0, or 1 when a replay does not fit, or 2 for bad input. `run` keeps its own."""
+    """Exit status: 0, or 1 for a failed check or replay, or 2 for bad input. `run` keeps its own."""
     argv = sys.argv[1:] if argv is None else argv
     names = argv[:1] if argv and argv[0] in _COMMANDS else _COMMANDS  # only it is loaded then
     arguments = _parser(names).parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status: int = arguments.command.main(arguments)
     except BrokenPipeError:

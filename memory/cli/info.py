@@ -7,13 +7,16 @@ from typing import Any
 import attrs
 
 import memory
-from memory.cli.output import add_json_flag, show
 from memory.interface.functions import places
 from memory.interface.sizes import format_size
 from memory.report.table import Table
+from memory.report.terminal import show
 
 HELP = "list the places"
-add_arguments = add_json_flag
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -1,6 +1,6 @@
-"""The trace argument that `report` and `replay` share.
+"""The arguments of the commands that read traces.
 
-They import what needs NumPy as they start, since `run` must leave loading it to the program.
+Those import what needs NumPy as they start, so that `--help` and `run` stay quick.
 """
 
 from __future__ import annotations
@@ -10,16 +10,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from memory._errors import FormatError, PlaceError
-from memory.cli.output import add_json_flag
 from memory.interface.sizes import parse_size
 from memory.recording import trace_file
 
 if TYPE_CHECKING:
     from memory.report.read.history import Trace
+    from memory.report.runs import Run
+
+TRACE = "a trace of ours, or a torch CUDA snapshot"
 
 
-def add_trace_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("trace", type=Path, help="a trace of ours, or a torch CUDA snapshot")
+def add_reading_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--place", help="only this place of the trace, as in cuda:1")
     parser.add_argument(
         "--max-size",
@@ -27,23 +28,40 @@ def add_trace_arguments(parser: argparse.ArgumentParser) -> None:
         default=trace_file.MOST_BYTES,
         help="the largest file to read, unpacked (default: 1GiB)",
     )
-    add_json_flag(parser)
+    parser.add_argument("--json", action="store_true", help="print JSON")
 
 
-def read_trace(arguments: argparse.Namespace) -> Trace:
+def add_top_option(parser: argparse.ArgumentParser) -> None:
+    help = "the rows of each table (default: %(default)s)"
+    parser.add_argument("--top", metavar="N", type=positive, default=10, help=help)
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or len(text) > 18 or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1, got {text!r}")
+    return int(text)
+
+
+def read_trace(path: Path, arguments: argparse.Namespace) -> Trace:
     """With the histories of the chosen place alone."""
     from memory.report.read import reading
 
     most_bytes = parse_size(arguments.max_size, "--max-size")
     try:
-        trace = reading.read(arguments.trace, most_bytes)
+        trace = reading.read(path, most_bytes)
     except FormatError as error:
-        raise FormatError(f"cannot read {arguments.trace}: {error}") from None
+        raise FormatError(f"cannot read {path}: {error}") from None
     places = dict.fromkeys(history.place for history in trace.histories)
     if arguments.place is not None and arguments.place not in places:
         known = ", ".join(places) or "none"
-        raise PlaceError(f"the trace has no {arguments.place!r}; its places are {known}")
+        raise PlaceError(f"{path} has no {arguments.place!r}; its places are {known}")
     trace.histories = [each for each in trace.histories if arguments.place in (None, each.place)]
-    if not places and not arguments.json:
-        print("The trace has no blocks and no events.")
+    trace.place = arguments.place
     return trace
+
+
+@trace_file.without_collection()
+def read_run(path: Path, arguments: argparse.Namespace) -> Run:
+    from memory.report import runs
+
+    return runs.run_of(str(path), read_trace(path, arguments))

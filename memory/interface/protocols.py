@@ -94,6 +94,11 @@ class Trace(WithBlock, Protocol):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the snapshot. The file is replaced whole, or not at all."""
 
+    def report(self, *, by: str | None = None, depth: int | None = None, top: int = 10) -> str:
+        """The text of `device-memory report`, whose options these are. A notebook shows it with
+        tables.
+        """
+
 
 @attrs.frozen(kw_only=True)
 class ContextParts:

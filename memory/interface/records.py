@@ -153,6 +153,10 @@ class ProcessStats(Record):
     """The five largest of `mapped_files`: their bytes, by path."""
     overwritten_files: dict[str, int] = attrs.field(factory=dict, hash=False)
     """The bytes of privately mapped files that it has written to, and so copied, by path."""
+    copied: int = 0
+    """In a fork: the part of `other` that it shared with its parent, until one of them wrote to
+    it. Reading a Python object is a write. It is 0 for a process that has not joined.
+    """
     joined: bool = True
     """Whether it has the library. Any other process is counted, and cannot be refused."""
 

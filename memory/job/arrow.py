@@ -1,15 +1,21 @@
-"""Lets native code, which runs no Python, read the size of Arrow's pool and empty its cache."""
+"""Lets native code, which runs no Python, read the size of Arrow's pool, empty its cache, and
+sample what it hands out."""
 
 import ctypes
 import sys
 
 from memory._native.job import follow_arrow
+from memory._native.record import sample_arrow
 from memory._native.signals import Ignoring
 
 _DEFAULT_POOL = "_ZN5arrow19default_memory_poolEv"
 _SAMPLE_VTABLE = "_ZTVN5arrow17LoggingMemoryPoolE"
 _READ = "_ZNK5arrow17LoggingMemoryPool15bytes_allocatedEv"
 _RELEASE = "_ZN5arrow17LoggingMemoryPool13ReleaseUnusedEv"
+_SAMPLED = [
+    f"_ZN5arrow17LoggingMemoryPool{name}"
+    for name in ("8AllocateEllPPh", "10ReallocateElllPPh", "4FreeEPhll")
+]
 _VTABLE_HEADER, _MOST_METHODS = 2, 24
 
 
@@ -22,9 +28,14 @@ def count_its_pool() -> None:
         default_pool = library[_DEFAULT_POOL]
         default_pool.restype = ctypes.c_void_p
         pool = default_pool()
-        vtable = ctypes.POINTER(ctypes.c_void_p).from_address(pool)
+        vtable = ctypes.c_size_t.from_address(pool).value
+
+        def slot(symbol: str) -> int:
+            index = sample.index(ctypes.cast(library[symbol], ctypes.c_void_p).value)
+            return vtable + index * ctypes.sizeof(ctypes.c_void_p)
 
         def method(symbol: str) -> int:
-            return int(vtable[sample.index(ctypes.cast(library[symbol], ctypes.c_void_p).value)])
+            return ctypes.c_size_t.from_address(slot(symbol)).value
 
         follow_arrow(pool, method(_READ), method(_RELEASE) if hasattr(library, _RELEASE) else 0)
+        sample_arrow(*map(slot, _SAMPLED))

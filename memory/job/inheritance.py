@@ -7,15 +7,18 @@ import site
 from collections.abc import Iterable, MutableMapping
 
 from _device_memory import ROOT
-from _device_memory.startup import VARIABLE
+from _device_memory.startup import RECORDS, VARIABLE
 
 _SITE = os.path.join(ROOT, "_device_memory", "site")
-_SWITCH = "+"  # begins a word that is a switch of install(). The other words are addresses.
+_SWITCH = "+"  # begins a word that is a switch of install()
 Environment = MutableMapping[str, str]
 
 
-def hand_down_job(environment: Environment, address: tuple[int, ...]) -> None:
-    environment[VARIABLE] = " ".join([*_words(environment), ".".join(map(str, address))])
+def hand_down_job(
+    environment: Environment, address: tuple[int, ...], records: bool = False
+) -> None:
+    words = [*_words(environment), ".".join(map(str, address)), *[RECORDS] * records]
+    environment[VARIABLE] = " ".join(words)
     if not _is_installed() and _SITE not in (folders := _python_path(environment)):
         environment["PYTHONPATH"] = os.pathsep.join([_SITE, *folders])
 

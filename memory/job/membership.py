@@ -33,7 +33,7 @@ class _Process:
 def hold(holder: object, *, may_found: bool = True) -> bool:
     """Join the jobs that this process descends from, or else found one."""
     with _Process.lock():
-        if not native.is_in_job():
+        if not _Process.holders or not native.is_in_job():
             _join_inherited()
             if not native.is_in_job():
                 if not may_found:
@@ -63,7 +63,8 @@ def note_given_switches(switches: Collection[str]) -> None:
 
 
 def _join_inherited() -> None:
-    for address in find_jobs():
+    native.name_process(process_name())
+    for address in () if native.is_in_job() else find_jobs():  # a recorded one has joined early
         with Ignoring(OSError):  # the variable may have outlived its job, or left its machine
             native.join_job(address, process_name())
     _Process.inherited_spill = native.spill_folder()

@@ -16,7 +16,7 @@ from memory._native.journal import unpack
 
 MAGIC = b"device-memory j\n"
 VERSION = 2
-EVENTS, NOTES, SAMPLES = 1, 2, 3  # the kinds of chunk
+EVENTS, NOTES, SAMPLES, SITES = 1, 2, 3, 4  # the kinds of chunk
 EVENT_SIZE = 40  # unpacked
 MOST_PER_CHUNK = 1 << 23  # bytes, before compression
 
@@ -61,8 +61,9 @@ class JournalFile:
         self.size = end - begin
         self.damaged = 0  # parts that have been skipped
 
-    def chunks(self) -> Iterator[Chunk]:
-        at, end = self._begin + HEADER.size, self._begin + self.size
+    def chunks(self, start: int = 0) -> Iterator[Chunk]:
+        """`start` may be where an earlier chunk ends."""
+        at, end = start or self._begin + HEADER.size, self._begin + self.size
         while at + _CHUNK.size <= end:
             found = os.pread(self._descriptor, _CHUNK.size, at).ljust(_CHUNK.size, b"\0")
             mark, kind, process, size, length = _CHUNK.unpack(found)

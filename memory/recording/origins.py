@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from memory.recording.owners import NO_MODULE, NO_TAG, Frame, as_text, owner_lines
 
-ROLES = ("parameters", "gradients", "optimizer", "activations", "batches", "other")
+ROLES = ("parameters", "gradients", "optimizer", "activations", "temporaries", "batches", "other")
 
 _ROOT = Path(__file__).parents[2]
 _PACKAGES = ("memory", "device_contexts", "_device_memory")

@@ -12,6 +12,7 @@ from memory._native.signals import Ignoring
 
 GROUPINGS = ("tag", "line", "module", "role")
 NO_TAG, NO_LINE, NO_MODULE = "(no tag)", "(no stack)", "(no module)"
+BEFORE_RECORDING = "(from before the recording)"
 _PLUMBING = re.compile(r"(^|[/\\])(torch|numpy)[/\\]|[/\\]copy\.py$")
 # By the look of the path, since the trace may come from another machine.
 _INSTALLED = re.compile(
@@ -24,6 +25,7 @@ _INSTALLED = re.compile(
 )
 _LIBRARY_ROOT = re.compile(r"^.*(-packages|/lib(64)?/python3[.\d]*t?)/")
 _NATIVE = (".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".so", ".S", "??")
+_ALLOCATOR = re.compile(r"unwind|Traceback|gather|Allocator|^c10::|empty_(generic|strided|cuda)")
 
 
 class Frame(NamedTuple):
@@ -39,6 +41,11 @@ def as_text(value: str, most: int = 300) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in value)
 
 
+def counted(count: int, noun: str) -> str:
+    ending = "" if count == 1 else "es" if noun.endswith("s") else "s"
+    return f"{count:,} {noun}{ending}"
+
+
 def is_python(frame: Frame) -> bool:
     return frame.line != 0 and not frame.file.endswith(_NATIVE)
 
@@ -52,7 +59,18 @@ def owner_lines(frames: Sequence[Frame]) -> tuple[str, str]:
     for depth, frame in enumerate(python):
         if is_the_users(frame):
             return frame_text(frame), library_text(_nearest(python[:depth])) if depth else ""
-    return frame_text(_nearest(python or frames)) if frames else NO_LINE, ""
+    if python or not frames:
+        return frame_text(_nearest(python)) if python else NO_LINE, ""
+    return _native_line(frames), ""
+
+
+def _native_line(frames: Sequence[Frame]) -> str:
+    """For a thread with no Python: autograd's node, or else the first frame past the allocator."""
+    nodes = (frame for frame in frames if "autograd::generated::" in frame.function)
+    callers = (frame for frame in frames if not _ALLOCATOR.search(frame.function))
+    if (frame := next(nodes, None) or next(callers, None)) is None:
+        return NO_LINE
+    return frame_text(frame) if frame.line else as_text(frame.function)
 
 
 def frame_text(frame: Frame) -> str:

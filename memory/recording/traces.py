@@ -6,6 +6,7 @@ import functools
 import os
 import platform
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,10 +20,11 @@ from memory.allocators.arenas import Arenas
 from memory.interface.place import CPU
 from memory.interface.signals import Scope
 from memory.interface.threads import ProcessLock
-from memory.recording import labelling, trace_file
+from memory.recording import cells, labelling, trace_file
 from memory.recording.viewer_segments import owner_of, segments_of
 
 _MOST_EVENTS = 1 << 28
+_Reporter = Callable[[dict[str, Any], str | None, int | None, int], str]
 _WORDS: dict[int, list[str]] = {action: [word] for action, word in trace_file.WORDS.items()}
 _WORDS[Action.FREE] = _WORDS[Action.FREE_REQUESTED] + _WORDS[Action.FREE_COMPLETED]
 
@@ -51,7 +53,7 @@ class _Moment:
         }
 
     def _owner(self, key: tuple[int, int]) -> dict[str, Any]:
-        return owner_of(*self.capture.owner(*key))
+        return cells.with_cell_names(owner_of(*self.capture.owner(*key)))
 
 
 class _Findings:
@@ -125,13 +127,19 @@ def warn_if_stacks_are_empty() -> None:
 
 class Recording(Scope["Recording"]):
     def __init__(
-        self, arenas: Arenas, *, stacks: bool = False, max_events: int = 1_000_000
+        self,
+        arenas: Arenas,
+        reporter: _Reporter,
+        *,
+        stacks: bool = False,
+        max_events: int = 1_000_000,
     ) -> None:
         if not 1 <= check_size(max_events, "max_events") <= _MOST_EVENTS:
             raise InvalidValueError(f"max_events must be 1 to {_MOST_EVENTS}, got {max_events}")
         if stacks:
             warn_if_stacks_are_empty()
         self._arenas, self._stacks, self._capacity = arenas, bool(stacks), max_events
+        self._reporter = reporter
         self._lock = ProcessLock()  # guards the two fields below
         self._ring: Ring | None = None
         self._last: _Moment | None = None
@@ -182,3 +190,6 @@ class Recording(Scope["Recording"]):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         trace_file.write(self.snapshot(), Path(path))
+
+    def report(self, *, by: str | None = None, depth: int | None = None, top: int = 10) -> str:
+        return self._reporter(self.snapshot(), by, depth, top)

@@ -20,8 +20,9 @@ from memory.interface.place import CPU
 from memory.interface.records import Usage
 from memory.interface.sizes import format_size
 from memory.interface.streams import ImmediateStream, Stream
-from memory.report.read.history import Failure, History, Mask
-from memory.report.sections import heading
+from memory.report.analyse.summary import job_peak
+from memory.report.read.history import Failure, History, Mask, Trace
+from memory.report.words import heading
 
 _BATCH = 20_000  # births and deaths between two reports of progress
 _NO_END = 1 << 62
@@ -230,12 +231,28 @@ def _last_refusal(history: History) -> Failure | None:
     return None
 
 
+def job_excess(trace: Trace, capacity: int | None) -> int | None:
+    """The job's peak, if that is over the capacity. It has more than the blocks of one process."""
+    peak = job_peak(trace)
+    return peak.used if peak and capacity is not None and peak.used > capacity else None
+
+
+def describe_excess(used: int, capacity: int) -> str:
+    return (
+        f"The job does not fit in {format_size(capacity)}: it used {format_size(used)}, with all "
+        "its processes, Python's objects and overwritten weights. To ask about the blocks of one "
+        "place alone, give --place."
+    )
+
+
 def describe(result: dict[str, Any]) -> list[str]:
     peak, failure = result["peak_allocated"], result["failure"]
     room = "" if result["capacity"] is None else f" in {format_size(result['capacity'])}"
+    verdict = (
+        "does not fit" if failure else "fits" if result["fits"] else "its blocks alone would fit"
+    )
     lines = [
-        f"{heading(result)}: {'does not fit' if failure else 'fits'}{room} "
-        f"with the strategy {result['strategy']}.",
+        f"{heading(result)}: {verdict}{room} with the strategy {result['strategy']}.",
         f"Peak allocated: {format_size(peak)} ({peak:,} bytes).",
     ]
     if failure:

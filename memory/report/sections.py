@@ -7,18 +7,22 @@ import datetime
 from collections.abc import Iterable
 
 from memory.interface.sizes import format_size
-from memory.recording.owners import NO_MODULE, NO_TAG
+from memory.recording.owners import counted
 from memory.recording.spill_words import describe_spill
-from memory.report.analyse.summary import Row, file_warnings, job_summary, summarize
+from memory.report import holders, words
+from memory.report.analyse.summary import Row, file_warnings, job_summary
+from memory.report.holders import Layout
 from memory.report.read.history import Trace
 from memory.report.table import Table
 
-__all__ = ["Table", "cautions", "heading", "overview", "paragraphs", "sections", "summarize"]
-
-ROWS = 10
-OTHERS_IN_FULL = 3  # places of processes after the first
-_TITLES = {"role": "Role", "module": "Module", "tag": "Tag", "line": "Source line"}
-_UNKNOWN = {"role": "other", "module": NO_MODULE, "tag": NO_TAG}
+Section = tuple[str | None, Iterable[str | Table]]  # a title, and what stands below it
+_IN_FULL = 4  # places
+_MOST_DEATHS = 5
+_PLAIN = Layout()
+_TERMS = (
+    "Used is what a container counts against its limit. Resident is what lies in RAM, with the "
+    "pages of files, which the system can drop."
+)
 _PARTS = {
     "resident": "Resident",
     "pool": "Pool",
@@ -29,43 +33,74 @@ _PARTS = {
 }
 
 
-def sections(
-    trace: Trace, summaries: list[Row], by: str | None = None
-) -> Iterable[tuple[str | None, Iterable[str | Table]]]:
-    """The whole text, as titles and what stands below them."""
-    yield None, overview(trace)
-    own = sum(history.process == trace.histories[0].process for history in trace.histories)
-    others = sorted(summaries[own:], key=lambda summary: -_weight(summary))
-    least = max(map(_weight, summaries), default=0) // 100
-    notable = [s for s in others if _weight(s) >= least or s["growth"] or s["failures"]]
-    shown = notable[:OTHERS_IN_FULL]
-    for summary in summaries[:own] + shown:
-        yield heading(summary), paragraphs(summary, by)
-    if rest := [each for each in others if not any(each is other for other in shown)]:
+def sections(trace: Trace, summaries: list[Row], layout: Layout = _PLAIN) -> Iterable[Section]:
+    """The whole text."""
+    yield None, overview(trace, summaries, layout)
+    least = max(map(weight, summaries), default=0) // 100
+    notable = [
+        each
+        for each in by_importance(summaries)
+        if each["growth"] or each["failures"] or (weight(each) >= least and not _is_empty(each))
+    ]
+    if trace.is_summary:
+        yield None, ["A summary has no blocks and no lines. `run --record` gives those."]
+        return
+    if not notable:
+        yield None, ["Nothing was allocated in tensors, arrays or Buffers."]
+    shown = notable[:_IN_FULL]
+    for summary in shown:
+        yield words.heading(summary), paragraphs(summary, layout)
+    if shown and (
+        rest := [each for each in summaries if not any(each is other for other in shown)]
+    ):
         growing = sum(bool(summary["growth"]) for summary in rest)
         line = (
-            f"{len(rest):,} more place(s) in {len({each['pid'] for each in rest}):,} process(es), "
+            f"{counted(len(rest), 'more place')} in "
+            f"{counted(len({each['pid'] for each in rest}), 'process')}, "
             f"with peaks of up to {format_size(max(each['peak']['bytes'] for each in rest))}"
-            f"{f'; {growing:,} of them grow' if growing else ''}. --json has them all."
+            f"{f'; growth in {growing:,}' if growing else ''}. --json has them all."
         )
         yield None, [line]
+    yield None, advice(summaries)
 
 
-def _weight(summary: Row) -> int:
+def weight(summary: Row) -> int:
     return int(summary["peak"]["bytes"] + summary["peak"]["mapped"])
 
 
-def heading(summary: Row) -> str:
-    if summary["pid"] is None:
-        return str(summary["place"])
-    return f"{summary['place']} in {summary['process']} (pid {summary['pid']})"
+def _is_empty(summary: Row) -> bool:
+    return bool(summary["imports_only"] and not summary["peak"]["mapped"])
+
+
+def is_fatal(summary: Row) -> bool:
+    return bool(summary["failures"] and summary["failures"][-1]["fatal"])
+
+
+def by_importance(summaries: list[Row]) -> list[Row]:
+    """The refusal that ended the run, the largest growth, other refusals, and the largest peak."""
+
+    def importance(summary: Row) -> tuple[bool, int, bool, int]:
+        growth = summary["growth"][0]["bytes"] if summary["growth"] else 0
+        return is_fatal(summary), growth, bool(summary["failures"]), weight(summary)
+
+    return sorted(summaries, key=importance, reverse=True)
+
+
+def advice(summaries: list[Row]) -> Iterable[str | Table]:
+    if not summaries or not (rows := summaries[0]["advice"]):
+        return
+    yield "If the job is too large, each of these alone would lower its peak by about this much."
+    yield Table(
+        ("Saves", "On", "Remedy"),
+        [(format_size(r["saves"]), r["place"], words.REMEDIES[r["remedy"]]) for r in rows],
+    )
 
 
 def cautions(trace: Trace) -> Iterable[str]:
     """How the run ended, if not normally, and all warnings."""
     if trace.cut_short:
         how = "" if trace.ending else ": it was killed, or is still going"
-        yield f"The run was cut short{how}. {_last_event(trace)}"
+        yield f"The run was cut short{how}. {_last_event(trace)}".rstrip()
     yield from (f"{line[:1].upper()}{line[1:].removesuffix('.')}." for line in trace.ending)
     if folded := sum(history.folded for history in trace.histories):
         yield (
@@ -79,8 +114,13 @@ def cautions(trace: Trace) -> Iterable[str]:
         yield from history.warnings
 
 
-def overview(trace: Trace) -> Iterable[str | Table]:
-    """What concerns the whole file: the cautions, and the job at its peak."""
+def overview(trace: Trace, summaries: list[Row], layout: Layout = _PLAIN) -> Iterable[str | Table]:
+    """What concerns the whole file: how the run ended, the cautions, and the job at its peak."""
+    for summary in list(filter(is_fatal, summaries))[:_MOST_DEATHS]:
+        why = words.refusal(summary["failures"][-1])
+        yield f"The run ended out of memory on {words.heading(summary)}, {why}"
+    killed = summaries[0]["killed"] if summaries else []
+    yield from [words.death(each) for each in killed if not each["by_oom_killer"]][:_MOST_DEATHS]
     yield from cautions(trace)
     if (job := job_summary(trace)) is None:
         return
@@ -93,13 +133,14 @@ def overview(trace: Trace) -> Iterable[str | Table]:
             (*_PARTS.values(), "Process"),
             [
                 (*(format_size(row[part]) for part in _PARTS), row["name"])
-                for row in _shortened(rows, _PARTS)
+                for row in holders.shortened(rows, _PARTS, layout.top)
             ],
         )
     if parts := [f"{format_size(n)} {key}" for key, n in peak["container"].items() if n]:
         yield f"Also in the container: {', '.join(parts).replace('_', ' ')}."
     if last != peak:
         yield f"When last seen, {_sample(last)}."
+    yield _TERMS
     if (spill := last["spill"]) and spill["total"]:
         yield f"It {describe_spill(spill)}."
         lines = spill["lines"].items()
@@ -108,7 +149,7 @@ def overview(trace: Trace) -> Iterable[str | Table]:
 
 def _last_event(trace: Trace) -> str:
     if trace.last_event is None:
-        return "It has no events."
+        return "" if trace.job else "It has no events."
     date = ""
     with contextlib.suppress(OverflowError, ValueError, OSError):
         moment = datetime.datetime.fromtimestamp(((trace.start or 0) + trace.last_event) / 1e9)
@@ -122,108 +163,54 @@ def _sample(sample: Row) -> str:
         used += f" of a limit of {format_size(limit)} ({sample['used'] / limit:.0%})"
     return (
         f"{sample['time'] / 1e9:,.2f} s in: {used}, with {format_size(sample['resident'])} "
-        f"resident in {len(sample['processes']):,} process(es)"
+        f"resident in {counted(len(sample['processes']), 'process')}"
     )
 
 
-def paragraphs(summary: Row, by: str | None = None) -> Iterable[str | Table]:
-    """One place of one process. `by` chooses one of the tables."""
-    peak, left, end = summary["peak"], summary["never_freed"], summary["fragmentation"]
+def paragraphs(summary: Row, layout: Layout = _PLAIN) -> Iterable[str | Table]:
+    """One place of one process."""
     if summary["dropped_events"]:
         yield (
-            f"The ring dropped the oldest {summary['dropped_events']:,} events, so an earlier "
-            "peak may be missing. Record with a larger max_events."
+            f"The ring dropped the oldest {counted(summary['dropped_events'], 'event')}, so an "
+            "earlier peak may be missing. Record with a larger max_events."
         )
-    if summary["failures"]:
-        last = summary["failures"][-1]
-        tag = "" if last["tag"] == NO_TAG else f" under the tag {last['tag']}"
-        yield (
-            f"Out of memory {len(summary['failures'])} time(s), last when asking for "
-            f"{format_size(last['bytes'])}{tag} at {last['line']}."
-        )
-    if summary["growth"]:
-        yield "Growth: the blocks of these lines pile up. Look for what keeps their results."
-        yield _growth_table(summary["growth"])
+    if failures := summary["failures"]:
+        often = f"{len(failures):,} times, last when" if len(failures) > 1 else "once, when"
+        went_on = "" if is_fatal(summary) else " The program went on."
+        yield f"Out of memory {often} {words.refusal(failures[-1])}{went_on}"
+    if growth := summary["growth"]:
+        kinds = {row["kind"] for row in growth}
+        if kinds != {"copy_on_write"}:
+            yield "Growth: the memory of these lines piles up. Look for what keeps their results."
+        if "copy_on_write" in kinds:
+            yield words.COPIED
+        yield holders.growth_table(growth, layout.top)
+    if not _is_empty(summary):
+        yield from _blocks(summary, layout)
+
+
+def _blocks(summary: Row, layout: Layout) -> Iterable[str | Table]:
+    peak, left, end = summary["peak"], summary["never_freed"], summary["fragmentation"]
     yield (
-        f"Peak: {format_size(peak['bytes'])} ({peak['bytes']:,} bytes) in {peak['blocks']:,} "
-        f"blocks, with {format_size(peak['reserved'])} reserved. "
-        f"{format_size(summary['allocated_before'])} was live before the first of "
-        f"{summary['events']:,} events."
+        f"Peak: {format_size(peak['bytes'])} ({counted(peak['bytes'], 'byte')}) in "
+        f"{counted(peak['blocks'], 'block')}, with {format_size(peak['reserved'])} reserved, which "
+        f"includes the allocator's cache. {format_size(summary['allocated_before'])} was live "
+        f"before the first of {counted(summary['events'], 'event')}."
     )
     if peak["mapped"]:
         yield (
             f"Besides, {format_size(peak['mapped'])} of parameters lie outside the pool, as in a "
-            "mapped file. They count by role and by module."
+            "mapped file."
         )
-    yield from _tables(peak, by)
+    yield from holders.tables(peak, layout)
     yield (
-        f"Never freed: {format_size(left['bytes'])} in {left['blocks']:,} blocks that were "
+        f"Never freed: {format_size(left['bytes'])} in {counted(left['blocks'], 'block')} "
         "allocated while recording."
     )
-    yield from _tables(left, by)
+    yield from holders.tables(left, layout)
     yield (
         f"Fragmentation at the end: of {format_size(end['reserved'])} reserved, "
         f"{format_size(end['allocated'])} is allocated, {format_size(end['idle'])} is in idle "
-        f"segments, and {format_size(end['stranded'])} lies in {end['gaps']:,} gaps beside live "
-        f"blocks, the largest {format_size(end['largest_gap'])}."
+        f"segments, and {format_size(end['stranded'])} lies in {counted(end['gaps'], 'gap')} "
+        f"beside live blocks, the largest {format_size(end['largest_gap'])}."
     )
-
-
-def _tables(holders: Row, by: str | None) -> Iterable[Table]:
-    whole = {"role": holders["mapped"], "module": holders["mapped"]}
-    for grouping in [by] if by else _TITLES:
-        rows = holders[f"by_{grouping}"]
-        if not rows or (not by and [row["name"] for row in rows] == [_UNKNOWN.get(grouping)]):
-            continue
-        total = holders["bytes"] + whole.get(grouping, 0) or 1
-        yield Table(
-            ("Size", "Share", "Blocks", _TITLES[grouping]),
-            [
-                (
-                    format_size(row["bytes"]),
-                    f"{row['bytes'] / total:.0%}",
-                    f"{row['blocks']:,}",
-                    _name(row),
-                )
-                for row in _shortened(rows, ("bytes", "blocks"))
-            ],
-        )
-
-
-def _growth_table(rows: list[Row]) -> Table:
-    units = [u for u in ("step", "second") if any(row[f"bytes_per_{u}"] for row in rows)]
-    return Table(
-        ("Held", "Blocks", *(f"Per {unit}" for unit in units), "Source line"),
-        [
-            (
-                format_size(row["bytes"]),
-                f"{row['blocks']:,}",
-                *(_rate(row, unit) for unit in units),
-                _name(row),
-            )
-            for row in _shortened(rows, ("bytes", "blocks"))
-        ],
-    )
-
-
-def _rate(row: Row, unit: str) -> str:
-    if (nbytes := row.get(f"bytes_per_{unit}")) is None:
-        return ""
-    blocks = row[f"blocks_per_{unit}"]
-    count = f"{blocks:,.0f}" if blocks >= 100 else f"{blocks:.3g}"
-    return f"{format_size(round(nbytes))} in {count} block{'s' * (count != '1')}"
-
-
-def _name(row: Row) -> str:
-    notes = [row[key] for key in ("role", "module") if row.get(key)]
-    if row.get("mapped"):
-        notes.append(f"{format_size(row['mapped'])} mapped")
-    library = f", through {row['library']}" if row.get("library") else ""
-    return f"{row['name']}{library}" + (f" ({', '.join(notes)})" if notes else "")
-
-
-def _shortened(rows: list[Row], summed: Iterable[str]) -> list[Row]:
-    if not (rest := rows[ROWS:]):
-        return rows
-    sums = {key: sum(row[key] for row in rest) for key in summed}
-    return [*rows[:ROWS], {"name": f"({len(rest)} more)", **sums}]

@@ -4,7 +4,8 @@ import attrs
 
 NUMERIC = (
     *("Size", "Share", "Blocks", "Free", "Total", "Held", "Per step", "Per second"),
-    *("Resident", "Allocated", "Pool", "Shared", "Mapped files", "Other"),
+    *("Resident", "Allocated", "Pool", "Shared", "Mapped files", "Other", "Saves"),
+    *("Before", "After", "Change", "Peak", "Files"),
 )
 
 

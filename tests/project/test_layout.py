@@ -53,7 +53,7 @@ MAY_INCLUDE = {
     "record": {"os", "pool"},
     "shared": {"os", "pool"},
     "job": {"os", "pool", "record", "shared"},
-    "cpython": {"os", "pool", "record"},
+    "cpython": {"os", "pool", "record", "job"},
 }
 
 

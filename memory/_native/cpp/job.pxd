@@ -96,11 +96,17 @@ cdef extern from "job/member.hpp" namespace "dm" nogil:
         string name, events, notes
         cbool is_last
 
+    cppclass Holding "dm::Drain::Holding":
+        u32 pid
+        string site
+        u64 bytes
+
     cppclass Drain:
         Drain(shared_ptr[JobFile]) except +
         void wait(double seconds)
         void wake()
         vector[Load] take() except +
+        vector[Holding] heaps() except +
         void close()
 
     Membership membership

@@ -90,6 +90,7 @@ cdef extern from "pool/resize.hpp" namespace "dm" nogil:
     cppclass Process:
         atomic[cbool] tags_in_use
         atomic[int] stack_users
+        atomic[cbool] is_interactive
         atomic[u32] tag_readers
         atomic[Gate*] gate
 

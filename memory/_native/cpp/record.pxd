@@ -28,6 +28,7 @@ cdef extern from "record/recorder.hpp" namespace "dm" nogil:
         Mapped
         Unmapped
         Step
+        Cause
 
     cppclass Ring:
         Ring(u64) except +
@@ -53,6 +54,7 @@ cdef extern from "record/recorder.hpp" namespace "dm" nogil:
     void start_ring(Ring*)
     void stop_ring(Ring*)
     u64 dropped_events(Ring&)
+    void hook_arrow(void** allocate, void** reallocate, void** free)
     void emit_finding(Action, Ledger&, u64 address, u64 nbytes, Stack* label)
 
     cppclass Census:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import json
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -11,13 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from memory._native.watch import Drain, Watch
+from memory.job.supervisor.summary import is_complete
 from memory.recording import trace_file
-from memory.recording.journal_file import EVENTS, NOTES, SAMPLES
+from memory.recording.journal_file import EVENTS, NOTES, SAMPLES, SITES
 from memory.recording.journal_writer import JournalWriter
 from memory.recording.kept_file import KeptFile
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _PAUSE = 0.03  # seconds between two drains, which is about what a kill of all processes loses
+_MOST_SITES = 20_000
 _Part = tuple[int, int, bytes, int]
 
 
@@ -26,11 +29,11 @@ class Recording:
         self.file = KeptFile(path, "--record", trace_file.is_trace, "trace", say)
         self._most_events, self._say = most_events, say
         self._journal: JournalWriter | None = None
-        self._noted: dict[
-            int, tuple[object, ...]
-        ] = {}  # what the journal says of each live process
+        # What the journal says of each live process.
+        self._noted: dict[int, tuple[object, ...]] = {}
+        self._sites: dict[bytes, int] = {}  # their ids
         self._ended: set[int] = set()
-        self._version, self._sampled_at = -1, 0.0
+        self._version, self._sampled_at, self._began = -1, 0.0, time.monotonic()
         self._peak: dict[str, Any] = {}
         self._has_ended, self._error = False, 0
 
@@ -79,18 +82,31 @@ class Recording:
                 self._ended.add(process)
 
     def _sample_if_due(self) -> Iterator[_Part]:
-        age = time.monotonic() - self._sampled_at
-        if age > (0.04 if self._version != self._watch.version else 2):
-            self._version, self._sampled_at = self._watch.version, time.monotonic()
-            yield self._sample(json.loads(self._watch.history()))
+        """A short run needs samples close together to show a trend, and a long one does not."""
+        now = time.monotonic()
+        routine = min(0.05 + (now - self._began) / 200, 2)
+        if now - self._sampled_at > (0.04 if self._version != self._watch.version else routine):
+            self._version, self._sampled_at = self._watch.version, now
+            yield from self._sample(json.loads(self._watch.history()))
 
-    def _sample(self, history: dict[str, Any], more: bytes = b"") -> _Part:
-        text = _line("job", **_without_files(history["last"]))
+    def _sample(self, history: dict[str, Any], more: bytes = b"") -> Iterator[_Part]:
+        last = _without_files(history["last"])
+        rows = {row["pid"]: row for row in last["processes"]}
+        for pid, row in rows.items():
+            row |= history["details"].get(str(pid), {})
+        for pid, site, nbytes in self._drain.heaps():
+            if site not in self._sites and len(self._sites) < _MOST_SITES:
+                self._sites[site] = len(self._sites) + 1
+                text = b'{"note": "site", "id": %d, %s\n' % (len(self._sites), site[1:])
+                yield SITES, 0, text, len(text)
+            if pid in rows and site in self._sites:
+                rows[pid].setdefault("sites", {})[self._sites[site]] = nbytes
+        text = _line("job", **last)
         if (peak := _without_files(history["peak"])) != self._peak:
             text, self._peak = text + _line("peak", **peak), peak
-        return SAMPLES, 0, text + more, len(text + more)
+        yield SAMPLES, 0, text + more, len(text + more)
 
-    def end(self, history: dict[str, Any], is_complete: bool, ending: list[str]) -> None:
+    def end(self, history: dict[str, Any], status: int, ending: list[str]) -> None:
         """From here on the file reads as the whole run."""
         if self._journal is None:
             return
@@ -98,10 +114,13 @@ class Recording:
         self._drain.wake()
         self._thread.join()
         if not self._error:
-            self._append([*self._take(0), self._sample(history, _line("ending", lines=ending))])
+            kills = [{"pid": each["pid"], "time": each["time"]} for each in history["kills"] or ()]
+            code = os.waitstatus_to_exitcode(status)
+            note = _line("ending", lines=ending, status=code, oom_kills=kills)
+            self._append([*self._take(0), *self._sample(history, note)])
         self._drain.close()
         try:
-            self._journal.end(is_complete, self._error)
+            self._journal.end(is_complete(status), self._error)
         except OSError as error:
             self._say(f"{self.file.path} was not finished: {error}")
 

@@ -15,7 +15,7 @@ from memory._native.watch import Watch, become_supervisor
 from memory.job import inheritance
 from memory.job.supervisor import child, words
 from memory.job.supervisor.command import Command
-from memory.job.supervisor.summary import Summary, is_complete
+from memory.job.supervisor.summary import Summary
 from memory.recording import outputs
 from memory.recording.owners import as_text
 
@@ -63,7 +63,7 @@ def supervise(plan: Plan) -> NoReturn:
 
     environment = child.original_environment()
     if watch.address[3] >= 0:
-        inheritance.hand_down_job(environment, watch.address)
+        inheritance.hand_down_job(environment, watch.address, recording is not None)
     else:
         say("warning: no process can join the job, since no file can be made for it in memory")
     streams = (outputs.descriptor_of(path) for path in (plan.summary, plan.record) if path)
@@ -113,7 +113,7 @@ def _sum_up(
     history = json.loads(watch.history())
     ending = list(words.ending(history, status, command.pid))
     if recording is not None:
-        recording.end(history, is_complete(status), ending)
+        recording.end(history, status, ending)
     if summary is not None and not summary.file.is_stream:
         summary.finish(history, status)
     command.allow_interruption()

@@ -102,6 +102,11 @@ def _holders(job: Data) -> Iterator[str]:
                 yield f"  {word}: {format_size(nbytes)} of {as_text(path)}"
     if parts := [f"{format_size(n)} {_CONTAINER[key]}" for key, n in job["container"].items() if n]:
         yield f"  also in the container: {', '.join(parts)}"
+    if (copied := sum(each["copied"] for each in largest)) >= max(job["used"] // 10, 64 << 20):
+        yield (
+            f"  forks have copied {format_size(copied)} of their parents' objects by reading them. "
+            "A memory.SharedList is not copied."
+        )
     if unknown := unattributed(job):
         yield (
             f"  cannot attribute {format_size(unknown)} ({unknown / job['resident']:.0%}): "

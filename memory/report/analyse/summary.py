@@ -2,30 +2,62 @@
 
 from __future__ import annotations
 
+import itertools
 import os
-from collections import Counter, defaultdict
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
 
 from memory.recording.origins import Origin
-from memory.recording.owners import GROUPINGS, NO_MODULE
-from memory.report.analyse import growth
-from memory.report.read.history import History, Indices, JobSample, Mapped, Mask, Trace, totals
+from memory.recording.owners import GROUPINGS, NO_MODULE, is_the_users
+from memory.report.analyse import advice, ending, growth, heap
+from memory.report.read.history import (
+    Failure,
+    History,
+    Indices,
+    JobSample,
+    Mapped,
+    Mask,
+    Trace,
+    empty_history,
+    totals,
+)
 
 Row = dict[str, Any]
 _RATES = ("bytes_per_step", "blocks_per_step", "bytes_per_second", "blocks_per_second")
+_NOTABLE_LEAK = 0.05  # the share of the peak from which the advice is to fix it
 _CLEAR = 0.8  # the share of a pile that a role or a module must have to be named
 
 
 def summarize(trace: Trace) -> list[Row]:
-    """One for each history, in their order."""
-    job, warnings = job_summary(trace), file_warnings(trace)
+    """One for each history, in their order. Then come the processes that have no blocks but grow.
+    A job with no blocks at all gets one for its first process."""
+    histories, names = list(trace.histories), trace.names()
+    piles = heap.find(trace) if trace.place in (None, "cpu") else {}
+    missing = [pid for pid in piles if all(each.pid != pid for each in histories)]
+    if not histories and names:
+        missing = list(dict.fromkeys([next(iter(names)), *missing]))
+    histories += [empty_history("cpu", pid, names[pid]) for pid in missing]
+    rows = [_of_history(each, ending.fatal_refusal(trace, each)) for each in histories]
+    for row in sorted(rows, key=lambda row: row["place"] != "cpu"):
+        row["growth"] = sorted(row["growth"] + piles.pop(row["pid"], []), key=lambda r: -r["bytes"])
+    leaks = sum(g["bytes"] for row in rows for g in row["growth"] if g["kind"] != "copy_on_write")
+    largest = max((row["peak"]["bytes"] for row in rows), default=0)
+    peak = job_peak(trace)
+    is_leaking = leaks > _NOTABLE_LEAK * max(largest, peak.used if peak else 0)
+    whole = {
+        "cut_short": trace.cut_short,
+        "ending": trace.ending,
+        "status": trace.status,
+        "killed": ending.deaths(trace),
+        "job": job_summary(trace),
+        "advice": [] if is_leaking else advice.advise(trace, peak),
+    }
+    warnings = file_warnings(trace)
     return [
-        _of_history(history)
-        | {"cut_short": trace.cut_short, "ending": trace.ending}
-        | {"warnings": warnings + history.warnings, "job": job}
-        for history in trace.histories
+        row | whole | {"warnings": warnings + history.warnings}
+        for row, history in zip(rows, histories, strict=True)
     ]
 
 
@@ -36,18 +68,24 @@ def file_warnings(trace: Trace) -> list[str]:
     return [f"The recording stopped early: {cause}. What came later is missing.", *trace.warnings]
 
 
+def job_peak(trace: Trace) -> JobSample | None:
+    return trace.peak or max(trace.job, key=lambda s: (s.used, _resident(s)), default=None)
+
+
 def job_summary(trace: Trace) -> Row | None:
-    def resident(sample: JobSample) -> int:
-        return sum(process["resident"] for process in sample.processes)
+    def plain(sample: JobSample) -> Row:
+        fields = {key: value for key, value in sample._asdict().items() if key != "details"}
+        return fields | {"resident": _resident(sample)}
 
-    if not trace.job:
-        return None
-    peak = trace.peak or max(trace.job, key=lambda sample: (sample.used, resident(sample)))
-    samples = {"peak": peak, "last": trace.job[-1]}
-    return {key: each._asdict() | {"resident": resident(each)} for key, each in samples.items()}
+    peak = job_peak(trace)
+    return {"peak": plain(peak), "last": plain(trace.job[-1])} if peak and trace.job else None
 
 
-def _of_history(history: History) -> Row:
+def _resident(sample: JobSample) -> int:
+    return sum(process["resident"] for process in sample.processes)
+
+
+def _of_history(history: History, fatal: Failure | None) -> Row:
     allocated = history.allocated()
     event, before, at_the_end = int(allocated.argmax()) - 1, int(allocated[0]), int(allocated[-1])
     del allocated
@@ -77,10 +115,20 @@ def _of_history(history: History) -> Row:
             "largest_gap": int(history.gaps.max(initial=0)),
         },
         "failures": [
-            {"bytes": failure.size, "tag": failure.origin.tag, "line": failure.origin.line}
-            for failure in history.failures
+            {"bytes": each.size, "tag": each.origin.tag, "line": each.origin.line}
+            | {"cause": each.cause, "limit": each.limit, "fatal": each is fatal}
+            for each in history.failures
         ],
+        "imports_only": bool(
+            history.sizes.sum() < 1 << 20 and all(map(_is_import, history.origins))
+        ),
     }
+
+
+def _is_import(origin: Origin) -> bool:
+    """Whether an installed package has made the block as it was imported."""
+    inner = itertools.takewhile(lambda frame: not is_the_users(frame), origin.frames)
+    return any(frame.file.startswith("<frozen importlib") for frame in inner)
 
 
 def holders(history: History, blocks: Mask, mapped: list[Mapped]) -> Row:
@@ -111,15 +159,20 @@ def _rows(
     has_mapped = grouping in ("module", "role")
     empty = {"bytes": 0, "blocks": 0} | ({"mapped": 0} if has_mapped else {})
     rows: dict[str, Row] = defaultdict(empty.copy)
-    libraries: dict[str, Counter[str]] = defaultdict(Counter)
+    libraries: dict[str, dict[str, Row]] = defaultdict(dict)
     for origin, size, count in shares:
         row = rows[name := origin.name(grouping)]
         row["bytes"] += size
         row["blocks"] += count
         if grouping == "line" and origin.library:
-            libraries[name][origin.library] += size
-    for name, sizes in libraries.items():
-        rows[name]["library"] = sizes.most_common(1)[0][0]
+            part = libraries[name].setdefault(origin.library, {"name": origin.library} | empty)
+            part["bytes"] += size
+            part["blocks"] += count
+    for name, parts in libraries.items():
+        ranked = sorted(parts.values(), key=lambda part: -part["bytes"])
+        rows[name]["library"] = ranked[0]["name"]
+        if len(ranked) > 1:
+            rows[name]["libraries"] = ranked
     for origin, size in outside if has_mapped else ():
         row = rows[origin.name(grouping)]
         row["bytes"] += size
@@ -136,6 +189,7 @@ def _growth(history: History) -> list[Row]:
     for own in piles.values():
         shares = _by_origin(history, np.concatenate([pile.blocks for pile in own]))
         (row,) = _rows("line", shares, [])
+        row |= {"kind": "blocks", "estimated": False}
         for key in _RATES:
             rates = [rate for pile in own if (rate := getattr(pile, key)) is not None]
             row[key] = sum(rates) if rates else None

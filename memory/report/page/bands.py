@@ -6,15 +6,23 @@ import attrs
 import numpy as np
 
 from memory.recording.owners import NO_LINE, NO_MODULE, NO_TAG
+from memory.report.holders import MAPPED
 from memory.report.page.moments import Moments
 from memory.report.page.packing import Data
 from memory.report.read.history import History, Indices, Longs, totals
 
 # For each grouping, in the order of the buttons, the name that tells the reader nothing.
 UNKNOWN = {"role": "other", "module": NO_MODULE, "line": NO_LINE, "tag": NO_TAG}
-MAPPED = "mapped parameters"
 _MOST_BANDS = 8
-_ROLE_ORDER = ("parameters", "optimizer", "other", "gradients", "batches", "activations")
+_ROLE_ORDER = (
+    "parameters",
+    "optimizer",
+    "other",
+    "gradients",
+    "batches",
+    "activations",
+    "temporaries",
+)
 
 
 @attrs.frozen(eq=False)

@@ -115,17 +115,27 @@ def _folded(moments: Moments, origin_of: Indices, chosen: Mask) -> Data:
     }
 
 
-def _origin(origin: Origin, frames: dict[Frame, int]) -> Data:
-    """Numbers its frames in `frames`. Native frames show only where there is no other kind."""
+def stack_data(origin: Origin) -> list[Data]:
+    return list(map(_frame, _shown_frames(origin)[0]))
+
+
+def _shown_frames(origin: Origin) -> tuple[list[Frame], int]:
+    """And how many are left out. Native frames show only where there is no other kind."""
     stack = [frame for frame in origin.frames if is_python(frame)] or origin.frames
     outer = filter(_is_users, stack[_MOST_LIBRARY_FRAMES:])
     shown = [*stack[:_MOST_LIBRARY_FRAMES], *outer][:_MOST_FRAMES]
-    names = {grouping: origin.name(grouping) for grouping in ("role", "module", "tag")}
+    return shown, len(stack) - len(shown)
+
+
+def _origin(origin: Origin, frames: dict[Frame, int]) -> Data:
+    """Numbers its frames in `frames`."""
+    shown, omitted = _shown_frames(origin)
+    names = {grouping: origin.name(grouping) for grouping in UNKNOWN}
     return {
-        "line": origin.line,
-        "labels": [name for grouping, name in names.items() if name != UNKNOWN[grouping]],
+        "names": names,
+        "labels": [names[by] for by in ("role", "module", "tag") if names[by] != UNKNOWN[by]],
         "frames": [frames.setdefault(frame, len(frames)) for frame in shown],
-        "omitted": len(stack) - len(shown),
+        "omitted": omitted,
     }
 
 

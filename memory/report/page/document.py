@@ -14,8 +14,10 @@ from pathlib import Path
 from string import Template
 
 from memory._errors import UnsupportedError
-from memory.report import sections
-from memory.report.analyse.summary import Row, file_warnings, job_summary
+from memory.recording.owners import counted
+from memory.report import sections, words
+from memory.report.analyse.summary import Row, file_warnings
+from memory.report.holders import Layout
 from memory.report.page import findings
 from memory.report.page.job import packed_job
 from memory.report.page.moments import NS_PER_US, Clock
@@ -27,15 +29,15 @@ from memory.report.read.history import History, Trace
 MOST_DATA_BYTES = 4_600_000
 MOST_VIEWS = 200
 _JOB_SHARE = 0.1
-_MOST_WARNINGS = 5
-_SCRIPTS = ("text", "data", "colors", "chart", "blocks", "report", "main")
+_MOST_WARNINGS, _MOST_DEATHS, _LEAST_ROWS = 5, 50, 30
+_SCRIPTS = ("text", "data", "colors", "gestures", "chart", "blocks", "report", "main")
 
 
-def render(title: str, trace: Trace, summaries: list[Row]) -> str:
-    """`summaries` has one for each of the trace's histories."""
+def render(title: str, trace: Trace, summaries: list[Row], layout: Layout) -> str:
+    layout = layout._replace(top=max(layout.top, _LEAST_ROWS))
     parts = _fixed_parts()
     # Without "<", nothing in the data can end its script element.
-    data = json.dumps(_data(trace, summaries)).replace("<", "\\u003c")
+    data = json.dumps(_data(trace, summaries, layout)).replace("<", "\\u003c")
     return Template(_asset("page.html")).substitute(parts, title=html.escape(title), data=data)
 
 
@@ -68,45 +70,58 @@ def _plotly_script() -> str:
     raise UnsupportedError("--html needs plotly; install it, or this project's extra 'report'")
 
 
-def _data(trace: Trace, summaries: list[Row]) -> Data:
-    end = max(trace.last_event or 0, trace.job[-1].time if trace.job else 0)
+def _data(trace: Trace, summaries: list[Row], layout: Layout) -> Data:
+    end = trace.end
     job = packed_job(trace.job, end, int(MOST_DATA_BYTES * _JOB_SHARE)) if trace.job else None
     places = _most_important(trace, summaries)
-    views = _views(trace, places, end, MOST_DATA_BYTES - len(job or ""))
+    views = _views(trace, places, layout, MOST_DATA_BYTES - len(job or ""))
     shown = [summary for _, summary in places[: len(views)]]
-    tiles = findings.of_the_run(trace, job_summary(trace), end)
+    overview = list(sections.overview(trace, summaries, layout))
+    for summary in summaries[len(trace.histories) :][:MOST_VIEWS]:  # those with no blocks
+        if summary["growth"]:
+            overview += [f"{words.heading(summary)}:", *sections.paragraphs(summary, layout)]
+    overview += sections.advice(summaries)
+    killed = summaries[0]["killed"][:_MOST_DEATHS] if summaries else []
     return {
         "cutShort": trace.cut_short,
         "end": end // NS_PER_US,
         "message": " ".join(_messages(trace, len(views))),
-        "findings": tiles + findings.largest_growth(shown),
-        "overview": pack({"report": paragraph_data(sections.overview(trace))}),
+        "ending": findings.ending(trace, summaries, shown),
+        "findings": findings.of_the_job(trace, summaries),
+        "growth": findings.largest_growth(summaries, shown),
+        "deaths": [
+            {
+                "position": min(e["time"], end) // NS_PER_US,
+                "label": f"{e['signal']}: pid {e['pid']}",
+            }
+            for e in killed
+            if not (e["by_oom_killer"] and trace.cut_short)
+        ],
+        "overview": pack({"report": paragraph_data(overview)}),
         "job": job,
         "views": views,
     }
 
 
 def _most_important(trace: Trace, summaries: list[Row]) -> list[tuple[History, Row]]:
-    """The largest place, then those with a refusal or growth, then the others by size."""
-
-    def size(place: tuple[History, Row]) -> int:
-        return int(place[1]["peak"]["bytes"] + place[1]["peak"]["mapped"])
-
-    places = sorted(zip(trace.histories, summaries, strict=True), key=size, reverse=True)
-    places[1:] = sorted(places[1:], key=lambda place: not (place[0].failures or place[1]["growth"]))
-    return places[:MOST_VIEWS]
+    history_of = {id(row): each for row, each in zip(summaries, trace.histories, strict=False)}
+    ordered = [row for row in sections.by_importance(summaries) if id(row) in history_of]
+    return [(history_of[id(row)], row) for row in ordered[:MOST_VIEWS]]
 
 
-def _views(trace: Trace, places: list[tuple[History, Row]], end: int, nbytes: int) -> list[Data]:
+def _views(
+    trace: Trace, places: list[tuple[History, Row]], layout: Layout, nbytes: int
+) -> list[Data]:
     """The first place gets at least half of the bytes, and whatever the others leave."""
+    end = trace.end
     last_seen = {each["pid"]: sample.time for sample in trace.job for each in sample.processes}
 
     def view(history: History, summary: Row, room: int) -> Data:
         has_times = history.times is not None and bool(trace.job or end >= NS_PER_US)
         clock = Clock(history.times if has_times else None)
         ended = end if history.process == 0 else last_seen.get(history.pid, 0)
-        packed = packed_view(history, summary, clock, ended, room)
-        return {"name": sections.heading(summary), **packed}
+        packed = packed_view(history, summary, clock, layout, ended, room)
+        return {"name": words.heading(summary), **packed}
 
     others = []
     weights = [math.sqrt(history.events + len(history.sizes) + 1) for history, _ in places]
@@ -131,5 +146,5 @@ def _messages(trace: Trace, views: int) -> list[str]:
     if not trace.histories:
         messages.append("The trace has no blocks." if trace.job else "The trace is empty.")
     if omitted := len(trace.histories) - views:
-        messages.append(f"{omitted:,} smaller place(s) have no chart here; --json has them all.")
+        messages.append(f"There is no chart for {counted(omitted, 'smaller place')}; see --json.")
     return messages

@@ -21,7 +21,7 @@ def packed_job(samples: list[JobSample], end: int, nbytes: int) -> str:
     resident = _longs([_sum(sample, "resident") for sample in samples])
     lines = {
         "used": _longs([sample.used for sample in samples]),
-        "allocated": _longs([_sum(sample, "allocated") for sample in samples]),
+        "allocated": _longs(list(map(_allocated, samples))),
     }
     if any(sample.limit for sample in samples):
         lines["limit"] = _longs([sample.limit or 0 for sample in samples])
@@ -74,6 +74,11 @@ def _named_processes(samples: list[JobSample], peak: int) -> tuple[dict[int, str
         own = {pid for pid, score in scores.most_common(_MOST_BANDS) if score >= 1}
     labels = {pid: f"{name} (pid {pid})" for pid, name in names.items() if pid in own}
     return labels, len(names) - len(own)
+
+
+def _allocated(sample: JobSample) -> int:
+    """What a fork has inherited counts for its parent alone."""
+    return _sum(sample, "allocated") - sum(each.inherited for each in sample.details.values())
 
 
 def _sum(sample: JobSample, part: str) -> int:

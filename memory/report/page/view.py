@@ -9,13 +9,14 @@ import attrs
 import numpy as np
 
 from memory.recording.origins import Origin
-from memory.report import sections
+from memory.report import sections, words
 from memory.report.analyse.summary import Row
+from memory.report.holders import Layout
 from memory.report.page import bands, findings
-from memory.report.page.blocks import block_data
+from memory.report.page.blocks import block_data, stack_data
 from memory.report.page.moments import NS_PER_US, Clock, choose_moments, thinned
 from memory.report.page.packing import Data, pack_within
-from memory.report.read.history import Failure, History
+from memory.report.read.history import History
 from memory.report.table import Table
 
 # The first try expects these sizes once packed. They also bound the browser's work on data that
@@ -26,9 +27,11 @@ _CHART_SHARE = 0.6
 _MOST_REFUSALS, _MOST_MAPPED_MODULES = 50, 20
 
 
-def packed_view(history: History, summary: Row, clock: Clock, end: int, nbytes: int) -> Data:
+def packed_view(
+    history: History, summary: Row, clock: Clock, layout: Layout, end: int, nbytes: int
+) -> Data:
     """Its `chart` and its `blocks`. `end` is when its process ended, in nanoseconds."""
-    view = _View(history, summary, clock, end)
+    view = _View(history, summary, clock, layout, end)
     room = int(nbytes * _CHART_SHARE)
     chart = pack_within(room, view.chart, room // _BYTES_PER_MOMENT, _LEAST_MOMENTS)
     room = nbytes - len(chart)
@@ -43,13 +46,18 @@ def paragraph_data(paragraphs: Iterable[str | Table]) -> list[str | Data]:
 class _View:
     """`blocks` goes with the moments and the bands of the last call of `chart`."""
 
-    def __init__(self, history: History, summary: Row, clock: Clock, end: int) -> None:
+    def __init__(
+        self, history: History, summary: Row, clock: Clock, layout: Layout, end: int
+    ) -> None:
+        self._layout = layout
         self._history, self._summary, self._clock = history, summary, clock
         self._end = history.events + 1 if clock.times is None else end // NS_PER_US
-        self._growing = summary["growth"][0]["name"] if summary["growth"] else None
+        piles = (row["name"] for row in summary["growth"][:1] if row["kind"] == "blocks")
+        self._growing = next(piles, None)
 
     def chart(self, most: int) -> Data:
-        history, clock, refusals = self._history, self._clock, self._refusals()
+        history, clock, chosen = self._history, self._clock, self._refusals()
+        refusals = [history.failures[index] for index in chosen]
         vars(self).pop("_moments", None)  # so that two tries are never held at once
         moments = choose_moments(history, clock, most, [each.event for each in refusals])
         self._moments, self._weights = moments, moments.weights()
@@ -62,7 +70,7 @@ class _View:
         by_grouping = {name: grouping.bands for name, grouping in self._groupings.items()}
         if history.mapped:
             mapped = bands.mapped_band(history, moments)
-            by_grouping |= {name: [*by_grouping[name], mapped] for name in ("role", "module")}
+            by_grouping = {name: [*own, mapped] for name, own in by_grouping.items()}
         positions = clock.positions(moments.events)
         refused_at = np.searchsorted(moments.events, [each.event for each in refusals]).tolist()
         grouping = bands.most_informative(self._groupings)
@@ -76,12 +84,12 @@ class _View:
             "reserved": self._reserved(most // 4),
             "steps": self._steps(most // 4),
             "refusals": [
-                {"position": int(positions[moment]), "size": each.size}
-                for moment, each in zip(refused_at, refusals, strict=True)
+                {"position": int(positions[moment]), "moment": moment} | self._describe(index)
+                for moment, index in zip(refused_at, chosen, strict=True)
             ],
             "mappedModules": self._mapped_modules(),
-            "findings": self._findings(grouping, refused_at),
-            "report": paragraph_data(sections.paragraphs(self._summary)),
+            "findings": self._findings(grouping),
+            "report": paragraph_data(sections.paragraphs(self._summary, self._layout)),
         }
 
     def blocks(self, most: int) -> Data:
@@ -89,11 +97,16 @@ class _View:
             self._history, self._clock, self._moments, self._weights, self._groupings, most
         )
 
-    def _refusals(self) -> list[Failure]:
+    def _refusals(self) -> list[int]:
         """Spread over all of them, from the first to the last."""
-        failures = self._history.failures
-        chosen = np.linspace(0, len(failures) - 1, min(len(failures), _MOST_REFUSALS))
-        return [failures[round(index)] for index in chosen.tolist()]
+        count = len(self._history.failures)
+        return [round(at) for at in np.linspace(0, count - 1, min(count, _MOST_REFUSALS)).tolist()]
+
+    def _describe(self, refusal: int) -> Data:
+        row = self._summary["failures"][refusal]
+        frames = stack_data(self._history.failures[refusal].origin)
+        text = words.refusal(row)
+        return {"size": row["bytes"], "fatal": row["fatal"], "text": text, "frames": frames}
 
     def _reserved(self, most: int) -> Data:
         positions = self._clock.positions(self._history.reserved_at)
@@ -113,14 +126,14 @@ class _View:
         largest = sizes.most_common(_MOST_MAPPED_MODULES)
         return [{"name": name, "size": size} for name, size in largest]
 
-    def _findings(self, grouping: str, refused_at: list[int]) -> list[Data]:
-        summary, moments = self._summary, self._moments
-        tiles = [findings.refusal(summary, refused_at[-1])] if refused_at else []
-        tiles.append(findings.peak(summary, grouping, moments.peak))
-        lines = self._groupings["line"]
+    def _findings(self, grouping: str) -> list[Data]:
+        summary, lines = self._summary, self._groupings["line"]
+        is_handled = summary["failures"] and not sections.is_fatal(summary)
+        tiles = [findings.handled_refusal(summary)] if is_handled else []
+        tiles.append(findings.peak(summary, grouping, self._moments.peak))
+        target = None
         if self._growing and (band := lines.band_named(self._growing)) >= 0:
             # The pile is freed when a run ends normally, so it is shown at its highest.
             highest = int(lines.bands[band]["sizes"].argmax())
             target = {"grouping": "line", "moment": highest, "band": band}
-            tiles.append(findings.growth(summary, target))
-        return tiles
+        return tiles + [findings.growth(summary, target) for _ in summary["growth"][:1]]

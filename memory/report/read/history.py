@@ -19,6 +19,7 @@ Addresses = NDArray[np.uint64]
 Mask = NDArray[np.bool_]
 
 PARTS = ("allocated", "resident", "pool", "shared", "mapped_files", "other")
+CAUSES = ("limit", "tag_limit", "job_limit", "fragmentation", "device")  # as a journal counts
 
 
 def _no_longs() -> Longs:
@@ -32,6 +33,8 @@ class Failure(NamedTuple):
     size: int
     stream: int
     origin: Origin
+    cause: str | None = None  # one of CAUSES
+    limit: int | None = None
 
 
 class Mapped(NamedTuple):
@@ -77,11 +80,12 @@ class History:
     idle: int = 0  # at the end: bytes in wholly free segments
     warnings: list[str] = attrs.Factory(list)
 
-    def allocated(self) -> Longs:
-        """Bytes before the first event, and after each."""
+    def allocated(self, sizes: Longs | None = None) -> Longs:
+        """Bytes before the first event, and after each, perhaps if the blocks had other sizes."""
+        sizes = self.sizes if sizes is None else sizes
         changes = np.zeros(self.events + 2, np.int64)
-        np.add.at(changes, self.born + 1, self.sizes)
-        np.subtract.at(changes, self.died + 1, self.sizes)
+        np.add.at(changes, self.born + 1, sizes)
+        np.subtract.at(changes, self.died + 1, sizes)
         return np.cumsum(changes, out=changes)[:-1]
 
     def live_after(self, event: int) -> Mask:
@@ -109,6 +113,33 @@ class History:
         return moves[order], events[order]
 
 
+class Site(NamedTuple):
+    """A place in the program that allocates outside our blocks."""
+
+    kind: str  # python, native or imports
+    origin: Origin
+
+
+class Detail(NamedTuple):
+    """What the analysis needs of a process at one moment. docs/formats.md has the meanings."""
+
+    heap: int
+    own: int
+    inherited: int
+    busy: int
+    copied: int
+    sites: dict[Site, int]  # estimated bytes
+
+
+class Death(NamedTuple):
+    """A process that a signal has ended."""
+
+    time: int
+    pid: int
+    signal: int
+    by_oom_killer: bool = False
+
+
 class JobSample(NamedTuple):
     """The whole job at one moment, as the system counts it."""
 
@@ -118,6 +149,7 @@ class JobSample(NamedTuple):
     processes: list[dict[str, Any]]  # `pid`, `name` and the bytes of each of PARTS
     container: dict[str, int]  # what else counts in `used`
     spill: dict[str, Any] | None = None  # the fields of SpillStats
+    details: dict[int, Detail] = {}  # by pid  # noqa: RUF012
 
 
 @attrs.define(eq=False)
@@ -133,7 +165,26 @@ class Trace:
     job: list[JobSample] = attrs.Factory(list)  # in order of time
     peak: JobSample | None = None  # as the run's own summary has it
     ending: list[str] = attrs.Factory(list)  # what the supervisor said of a kill
+    place: str | None = None  # the only one that is wanted
+    is_summary: bool = False  # then `job` has only the peak and the end
+    status: int | None = None  # the command's, or minus its signal
+    deaths: list[Death] = attrs.Factory(list)  # in order of time
     left_out: int = 0  # small processes that ended long ago
+
+    @property
+    def end(self) -> int:
+        return max(self.last_event or 0, self.job[-1].time if self.job else 0)
+
+    def names(self) -> dict[int, str]:
+        """Of the processes, by pid."""
+        found = {each["pid"]: each["name"] for sample in self.job for each in sample.processes}
+        return found | {h.pid: h.name for h in self.histories if h.pid and h.name}
+
+
+def empty_history(place: str, pid: int, name: str) -> History:
+    none = np.zeros(0, np.int32)
+    blocks = np.zeros(0, np.uint64), _no_longs(), none, none, none, none
+    return History(place, 0, *blocks, [], pid=pid, name=name)
 
 
 def totals(groups: NDArray[np.integer], values: Longs, count: int) -> Longs:

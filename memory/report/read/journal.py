@@ -15,8 +15,9 @@ from memory.recording import journal_file, trace_file
 from memory.recording.event_arrays import Records, batches
 from memory.recording.journal_file import Chunk, JournalFile
 from memory.recording.origins import OriginTable
+from memory.recording.owners import counted
 from memory.report.read import roles
-from memory.report.read.history import History, Indices, Longs, Mapped, Trace
+from memory.report.read.history import CAUSES, History, Indices, Longs, Mapped, Trace
 from memory.report.read.journal_1 import Journal1
 from memory.report.read.journal_notes import NoteReader, Notes
 from memory.report.read.matching import Events, blocks_at, history_of
@@ -34,6 +35,7 @@ _COLUMNS = {
     "places": np.int32,
 }
 _Columns = dict[str, NDArray[Any]]
+_Cause = tuple[int, str, int | None]  # a time, the cause and the limit
 
 
 def read(descriptor: int, begin: int, end: int, most_bytes: int) -> Trace:
@@ -68,13 +70,26 @@ def read(descriptor: int, begin: int, end: int, most_bytes: int) -> Trace:
                 f"{notes.lost:,} events of {notes.name} (pid {notes.pid}) were lost, since the "
                 "supervisor could not keep up. Its figures may be wrong from then on."
             )
+    reader.read(file.lines(chunks[0, journal_file.SITES]))
     reader.read(file.lines(chunks[0, journal_file.SAMPLES]))
+    trace.status, trace.deaths = reader.status, sorted(reader.deaths.values())
     trace.peak, trace.ending, trace.left_out = reader.peak, reader.ending, reader.left_out
     trace.job = sorted(reader.job, key=lambda sample: sample.time)
-    for count, what in ((file.damaged, "part(s)"), (reader.damaged, "note(s)")):
+    for count, what in ((file.damaged, "damaged part"), (reader.damaged, "damaged note")):
         if count:
-            trace.warnings.append(f"{count:,} damaged {what} of the journal were skipped.")
+            trace.warnings.append(f"Skipped {counted(count, what)} of the journal.")
     return trace
+
+
+def _add_causes(history: History, causes: list[_Cause]) -> None:
+    """Each follows its refusal."""
+    failures = history.failures
+    if history.times is None or not failures:
+        return
+    times = history.times[[each.event for each in failures]]
+    for time, cause, limit in causes:
+        if (at := int(np.searchsorted(times, time, side="right")) - 1) >= 0:
+            failures[at] = failures[at]._replace(cause=cause, limit=limit)
 
 
 class _Process:
@@ -128,6 +143,7 @@ class _Process:
         steps, mapped = self._steps(), self._mapped()
         label_at = np.flatnonzero(actions == Action.LABEL)
         label_addresses, labels = columns["addresses"][label_at], columns["origin_of"][label_at]
+        causes = self._causes()
         places = columns.pop("places")
         places[(actions < Action.ALLOC) | (actions > Action.REFUSAL)] = -1
         if mapped:
@@ -148,6 +164,7 @@ class _Process:
             history = self._history(name, part)
             self._label(history, blocks_at(history, label_addresses, after), labels)
             history.step_times, history.mapped = steps, mapped if name == "cpu" else []
+            _add_causes(history, causes[self._places[name]])
             history.folded = self._notes.folded_on(name)
             if len(history.sizes) or history.failures or history.mapped or history.reserved.any():
                 found.append(history)
@@ -165,6 +182,18 @@ class _Process:
         found = blocks >= 0
         blocks, last = np.unique(blocks[found][::-1], return_index=True)
         roles.label(history, self._table, blocks, labels[found][::-1][last])
+
+    def _causes(self) -> dict[int, list[_Cause]]:
+        """By place."""
+        at = np.flatnonzero(self._columns["actions"] == Action.CAUSE)
+        keys = "places", "times", "sizes", "addresses"
+        found = defaultdict(list)
+        for place, time, code, limit in zip(
+            *(self._columns[key][at].tolist() for key in keys), strict=True
+        ):
+            if code < len(CAUSES):
+                found[place].append((time, CAUSES[code], limit or None))
+        return found
 
     def _steps(self) -> Longs:
         """A folded event stands for several steps, which are taken to have come evenly."""

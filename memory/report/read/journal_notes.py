@@ -10,9 +10,17 @@ from typing import Any
 
 import attrs
 
-from memory.recording.origins import Origin, OriginTable, is_our_frame, module_of, role_of, tags_of
+from memory.recording.origins import (
+    Origin,
+    OriginTable,
+    Stack,
+    is_our_frame,
+    module_of,
+    role_of,
+    tags_of,
+)
 from memory.recording.owners import as_text
-from memory.report.read.history import PARTS, JobSample
+from memory.report.read.history import PARTS, Death, Detail, JobSample, Site
 
 _ID = re.compile(rb'"id": ?(\d{1,10})(?=[,}])')
 
@@ -45,6 +53,9 @@ class NoteReader:
         self.job: list[JobSample] = []
         self.peak: JobSample | None = None
         self.ending: list[str] = []
+        self.status: int | None = None
+        self.deaths: dict[int, Death] = {}  # by pid
+        self._sites: dict[str, Site] = {}
         self.damaged = self.left_out = 0
 
     def read(self, lines: Iterable[bytes]) -> Notes:
@@ -73,25 +84,48 @@ class NoteReader:
                 self.left_out += _number(note["processes"])
             case "ending":
                 self.ending = [_text(line) for line in note["lines"]]
+                self.status = _number(note["status"]) if "status" in note else None
+                for kill in note.get("oom_kills", ()):
+                    pid = _number(kill["pid"])
+                    self.deaths[pid] = Death(_number(kill["time"]), pid, 9, True)
+            case "death":
+                death = Death(*(_number(note[key]) for key in ("time", "pid", "signal")))
+                self.deaths.setdefault(death.pid, death)
+            case "site":
+                origin = Origin(self._stack(note["frames"]))
+                self._sites[str(_number(note["id"]))] = Site(_text(note["kind"]), origin)
             case "peak":
-                self.peak = _job_sample(note)
+                self.peak = job_sample(note)
             case "place":
                 notes.places[_number(note["id"])] = _text(note["name"])
             case "tags":
                 notes.tags[_number(note["id"])] = tags_of(note["names"])
             case "stack":
-                stack = self._table.stack(
-                    (file, line, function)
-                    for file, line, function in note["frames"]
-                    if isinstance(file, str) and not is_our_frame(file)
-                )
+                stack = self._stack(note["frames"])
                 origin = Origin(stack, (), module_of(note.get("module")), role_of(note.get("role")))
                 notes.stacks[_number(note["id"])] = self._stacks[key] = origin
             case "job":
-                self.job.append(_job_sample(note))
+                rows = [each for each in note["processes"] if "busy" in each]
+                details = {_number(each["pid"]): self._detail(each) for each in rows}
+                self.job.append(job_sample(note)._replace(details=details))
+
+    def _stack(self, frames: Any) -> Stack:
+        return self._table.stack(
+            (file, line, function)
+            for file, line, function in frames
+            if isinstance(file, str) and not is_our_frame(file)
+        )
+
+    def _detail(self, row: dict[str, Any]) -> Detail:
+        sites: dict[Site, int] = {}
+        for key, nbytes in dict(row.get("sites", ())).items():
+            if site := self._sites.get(key):
+                sites[site] = sites.get(site, 0) + _number(nbytes)
+        heap, own, inherited, busy, copied = (_number(row[key]) for key in Detail._fields[:-1])
+        return Detail(heap, own, inherited, busy, copied, sites)
 
 
-def _job_sample(note: dict[str, Any]) -> JobSample:
+def job_sample(note: dict[str, Any]) -> JobSample:
     processes = [
         {"pid": _number(each["pid"]), "name": _text(each["name"])}
         | {part: _number(each.get(part) or 0) for part in PARTS}

@@ -18,7 +18,7 @@ from typing import BinaryIO
 from memory._errors import FormatError
 from memory.interface.sizes import format_size
 from memory.recording import trace_file
-from memory.report.read import journal, plain_pickle, snapshot
+from memory.report.read import journal, plain_pickle, snapshot, summary_file
 from memory.report.read.history import Trace
 from memory.report.read.snapshot_events import EventReader
 
@@ -36,6 +36,8 @@ def read(path: Path, most_bytes: int = trace_file.MOST_BYTES) -> Trace:
         if span := trace_file.find_journal(file.fileno()):
             with _naming_the_limit(None):
                 return journal.read(file.fileno(), *span, most_bytes)
+        if summary_file.may_be_one(head) and size <= summary_file.MOST_BYTES:
+            return summary_file.read(os.pread(file.fileno(), size, 0))
         if _JSON.match(head):
             what = "a profiler's JSON" if any(key in head for key in _PROFILER_KEYS) else "JSON"
             raise FormatError(

@@ -20,6 +20,7 @@ _BACKWARD_CALLS = {
     ("autograd/__init__.py", "backward"),
     ("autograd/__init__.py", "grad"),
 }
+_MAKES_BUCKETS = ("_ddp_init_helper", "_pre_forward")
 _Codes = NDArray[np.int8]
 
 
@@ -38,6 +39,7 @@ class Phase(enum.IntEnum):
 _ROLE_OF_PHASE = {
     Phase.FORWARD: "activations",
     Phase.RECOMPUTATION: "activations",
+    Phase.BACKWARD: "temporaries",
     Phase.LOADER: "batches",
 }
 
@@ -65,6 +67,10 @@ def phase_of(stack: Stack) -> Phase:
     if marks[0] == Phase.FORWARD and Phase.BACKWARD in marks:
         return Phase.RECOMPUTATION
     return marks[0]
+
+
+def calls_module(frame: Frame) -> bool:
+    return _mark(frame) == Phase.FORWARD
 
 
 @functools.lru_cache(1 << 14)
@@ -177,11 +183,13 @@ def _latest(phases: _Codes, marked: Mask) -> _Codes:
     return marks[np.cumsum(marked, dtype=np.int32)]
 
 
-def _makes_state(stack: Stack) -> bool:
-    """A first step that runs out of memory never gets to label what it has made."""
-    return any(
-        f.function == "_init_group" and _mark(f) == Phase.OPTIMIZER for f in stack.frames[:2]
-    )
+def _role_by_stack(stack: Stack) -> str:
+    """For what gets no label: DDP's buckets, and the state of a first step that was cut short."""
+    inner = stack.frames[:2]
+    if any(f.function == "_init_group" and _mark(f) == Phase.OPTIMIZER for f in inner):
+        return "optimizer"
+    is_ddp = inner and inner[0].file.endswith("torch/nn/parallel/distributed.py")
+    return "gradients" if is_ddp and inner[0].function in _MAKES_BUCKETS else ""
 
 
 def _set_roles(history: History, phases: _Codes) -> None:
@@ -192,7 +200,7 @@ def _set_roles(history: History, phases: _Codes) -> None:
     distinct: dict[Origin, int] = {}
     for key in np.flatnonzero(numbers).tolist():
         stack, tags, module, role = history.origins[key // len(ROLES)]
-        role = role or ("optimizer" if _makes_state(stack) else ROLES[key % len(ROLES)])
+        role = role or _role_by_stack(stack) or ROLES[key % len(ROLES)]
         origin = Origin(stack, tags, module, role)
         numbers[key] = distinct.setdefault(origin, len(distinct))
     history.origins, history.origin_of = list(distinct), numbers[keys]

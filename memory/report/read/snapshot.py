@@ -9,8 +9,8 @@ import numpy as np
 from memory._errors import FormatError
 from memory._native.record import Action
 from memory.recording import trace_file
-from memory.recording.origins import module_of
-from memory.recording.owners import as_text
+from memory.recording.origins import Stack, module_of
+from memory.recording.owners import BEFORE_RECORDING, as_text, counted
 from memory.report.read import roles
 from memory.report.read.history import History, Indices, Longs, Mapped, Trace
 from memory.report.read.matching import Events, blocks_at, history_of, summable
@@ -27,6 +27,8 @@ from memory.report.read.snapshot_events import (
 
 _ACTIVE = ("active_allocated", "active_pending_free", "active_awaiting_free")
 _MOST_PLACES = 1024
+_EARLIER = Stack()
+_EARLIER.lines = BEFORE_RECORDING, ""
 
 
 class _Block(NamedTuple):
@@ -120,7 +122,18 @@ class _Reader:
             raise damaged(f"a segment of {place}", error) from None
         _add_reserved(history, events, reserved)
         self._add_final_blocks(history, blocks)
+        self._name_earlier_blocks(history)
         return history
+
+    def _name_earlier_blocks(self, history: History) -> None:
+        earlier = np.flatnonzero(history.born < 0)
+        used, which = np.unique(history.origin_of[earlier], return_inverse=True)
+        origins = (self._table.origins[number] for number in used.tolist())
+        numbers = [
+            self._table.number(each if each.frames else each._replace(stack=_EARLIER))
+            for each in origins
+        ]
+        history.origin_of[earlier] = np.array(numbers, np.int32)[which]
 
     def _read_segments(self, history: History, segments: list[Record]) -> tuple[int, list[_Block]]:
         reserved, stranded, streams = 0, [], self._events.streams
@@ -155,9 +168,13 @@ class _Reader:
         self._label(history, found[known], origins[known].astype(np.int32))
         left = int(np.count_nonzero(history.died == history.events))
         if missing := left - len(np.unique(found[known])):
-            _contradiction(history, f"they lack {missing:,} block(s) that the events leave live")
+            _contradiction(
+                history, f"they lack {counted(missing, 'block')} that the events leave live"
+            )
         if freed := int(np.isin(addresses[~known], history.addresses).sum()):
-            _contradiction(history, f"they hold {freed:,} block(s) that the events have freed")
+            _contradiction(
+                history, f"they hold {counted(freed, 'block')} that the events have freed"
+            )
         count = len(blocks) - int(known.sum())
         history.addresses = np.append(history.addresses, addresses[~known])
         history.sizes = summable(np.append(history.sizes, sizes[~known]), history.place)

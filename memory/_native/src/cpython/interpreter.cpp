@@ -206,6 +206,12 @@ void dm_read_interpreter(PyObject* variable, Py_ssize_t offset) {
   dm::interpreter = {read_caller, write_frames, [] { return bool(PyGILState_Check()); }};
 }
 
+void dm_read_frames() {
+  dm_watch_code_objects();
+  dm::interpreter.read_caller = read_caller;
+  dm::interpreter.write_frames = write_frames;
+}
+
 void dm_note_open_tags() {}
 
 void dm_watch_code_objects() {

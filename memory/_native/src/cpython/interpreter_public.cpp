@@ -53,6 +53,7 @@ void dm_note_open_tags() {
   Py_XDECREF(open);
 }
 
+void dm_read_frames() {}
 void dm_watch_code_objects() {}
 void dm_know_torch_code(PyObject*, PyObject*) {}
 #endif

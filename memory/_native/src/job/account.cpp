@@ -17,7 +17,8 @@ ProcessAccount::ProcessAccount(u32 pid, const ProcessCounters& first, bool inher
 void ProcessAccount::set_area(MemberArea* area) {
   area_ = area;
   figures.joined = area;
-  granted_ = unwritten_of_parent_ = 0;
+  granted_ = unwritten_of_parent_ = figures.copied = 0;
+  figures.inherited = area ? area->inherited.allocated : 0;
   heads_ = area ? area->spilled_heads.load() : 0;
   shared_committed_ = committed(SHARED_PAGES);
   if (!area || !area->is_fork) return;
@@ -38,6 +39,10 @@ u64 ProcessAccount::committed(Backing backing) const {
 bool ProcessAccount::read_counters() {
   ProcessCounters before = std::exchange(now, ProcessCounters(figures.pid));
   if (now.started != before.started) now = {};  // another process has its number
+  double since = seconds_now() - std::exchange(read_at_, seconds_now());
+  bool has_run =
+      now.ticks != before.ticks || now.wakes != before.wakes || now.faults != before.faults;
+  if (has_run && !(area_ && area_->is_exiting)) figures.busy += since;
   bool has_moved = before.stack && now.stack && before.stack != now.stack;
   if (!now.size || (!has_moved && now.has_executed == before.has_executed)) return false;
   mappings_ = {};
@@ -80,6 +85,12 @@ bool ProcessAccount::sample() {
   start_from(counters, found.pool_rss);
   inheritable_ = minus(found.anonymous_rss, found.anonymous + found.lazily_freed);
   inheritable_ = std::min(2 * inheritable_, found.anonymous_rss);  // a share is a half at most
+
+  if (area_ && area_->is_fork && !is_gvisor()) {
+    u64 at_fork = minus(area_->inherited.anonymous, area_->inherited.pool_rss);
+    u64 added = minus(minus(found.anonymous_rss, found.pool_rss), at_fork);
+    figures.copied = minus(found.other_own, added);
+  }
 
   auto& files = figures.files;
   files.assign(found.files.begin(), found.files.end());
@@ -145,6 +156,10 @@ void ProcessAccount::estimate() {
   figures.mapped_files = mappings_.mapped_files;
   figures.used = written + promised;
   figures.allocated = area_ ? area_->allocated.load() : 0;
+  figures.inherited = std::min(figures.inherited, figures.allocated);
+  figures.heap = minus(minus(now.anonymous, pool_rss), plain);
+  figures.own =
+      changed(mappings_.other_own + minus(mappings_.pool_rss, mappings_.pool_shared), growth);
   figures.arrow = area_ ? area_->arrow.load() : UNLIMITED;
   if (area_) figures.name = area_->name.read();
 }

@@ -46,6 +46,7 @@ class ProcessAccount {
 
   MemberArea* area_ = nullptr;
   const double first_seen_ = seconds_now();
+  double read_at_ = first_seen_;
   Mappings mappings_;
 
   // As of the last sample.

@@ -29,6 +29,26 @@ std::vector<Drain::Load> Drain::take() {
   return loads;
 }
 
+std::vector<Drain::Holding> Drain::heaps() const {
+  constexpr u64 MOST = 16, LEAST_BYTES = MiB;
+  std::vector<Holding> found;
+  for (auto& [row, area] : areas_) {
+    if (!area || area->has_left) continue;
+    const HeapTable& table = area.channel().heap;
+    std::vector<std::pair<u64, u32>> sizes;
+    for (u32 i = 0; i < std::min<u32>(table.count, HeapTable::SITES); ++i)
+      if (u64 bytes = table.sites[i].bytes; bytes >= LEAST_BYTES) sizes.emplace_back(bytes, i);
+    std::sort(sizes.rbegin(), sizes.rend());
+    sizes.resize(std::min(sizes.size(), MOST));
+    for (auto [bytes, i] : sizes)
+      if (u64 start = table.sites[i].start, length = table.sites[i].length;
+          start + length <= HeapTable::TEXT_BYTES)
+        found.push_back(
+            {area->pid ? area->pid : area->inner_pid, {table.text + start, length}, bytes});
+  }
+  return found;
+}
+
 void Drain::close() {
   JobTable& table = file_->table();
   table.hub.is_open = false;

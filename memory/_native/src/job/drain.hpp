@@ -26,6 +26,14 @@ class Drain {
   void wake() { file_->table().hub.ring(); }
   std::vector<Load> take();
 
+  // The largest sites of each member's heap.
+  struct Holding {
+    u32 pid;
+    std::string site;
+    u64 bytes;
+  };
+  std::vector<Holding> heaps() const;
+
   // The members record no more.
   void close();
 

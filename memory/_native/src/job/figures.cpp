@@ -20,9 +20,9 @@ static std::string json_of(const ProcessFigures& each) {
                 json_field("allocated", each.allocated) + json_field("resident", each.resident()) +
                 json_field("pool", each.pool) + json_field("shared", each.shared) +
                 json_field("mapped_files", each.mapped_files) + json_field("other", each.other) +
-                json_field("arrow", each.arrow) + "\"largest_files\":" + object(resident) +
-                ",\"overwritten_files\":" + object(written) +
-                ",\"joined\":" + (each.joined ? "true," : "false,"));
+                json_field("arrow", each.arrow) + json_field("copied", each.copied) +
+                "\"largest_files\":" + object(resident) + ",\"overwritten_files\":" +
+                object(written) + ",\"joined\":" + (each.joined ? "true," : "false,"));
 }
 
 static std::vector<const ProcessFigures*> largest_first(const JobFigures& job) {
@@ -48,6 +48,17 @@ std::string JobFigures::json(u64 most) const {
                 json_field("used", used) + json_field("peak", peak) + json_field("limit", limit) +
                 json_field("soft_limit", soft_limit) + "\"container\":" + object(parts) +
                 ",\"spill\":" + spill.json() + "," + json_field("time", u64(time * 1e9)));
+}
+
+std::string JobFigures::details_json() const {
+  std::string rows;
+  for (const ProcessFigures& each : processes)
+    rows +=
+        "\"" + std::to_string(each.pid) + "\":" +
+        object(json_field("heap", each.heap) + json_field("own", each.own) +
+               json_field("inherited", each.inherited) + json_field("busy", u64(each.busy * 1e9))) +
+        ",";
+  return object(rows);
 }
 
 static std::string label(const ProcessFigures& each) {

@@ -11,7 +11,14 @@ struct ProcessFigures {
   std::string name;
   bool joined = false;
   u64 allocated = 0, pool = 0, shared = 0, mapped_files = 0, other = 0, arrow = UNLIMITED;
-  u64 used = 0;
+  u64 used = 0, copied = 0;
+
+  // For a recording alone.
+  u64 heap = 0;       // its anonymous pages outside the pool, whether or not others have them too
+  u64 own = 0;        // the anonymous pages that would be free without it
+  u64 inherited = 0;  // the part of `allocated` that is its parent's
+  double busy = 0;    // the seconds in which it has done anything
+
   std::vector<std::pair<std::string, Mappings::File>> files;  // the largest, and the most written
 
   u64 resident() const { return pool + shared + mapped_files + other; }
@@ -26,6 +33,9 @@ struct JobFigures {
 
   // The smallest processes are left out if it would be longer than `most` bytes.
   std::string json(u64 most = UNLIMITED) const;
+
+  // What a recording has besides, by pid.
+  std::string details_json() const;
 
   // Sentences about the largest parts of `used` that no limit can refuse.
   std::string describe_unrefusable() const;

@@ -104,6 +104,7 @@ static void note_inheritance(MemberArea& area) {
   unsigned long long resident = 0, files = 0;
   std::sscanf(statm.text, "%*u %llu %llu", &resident, &files);
   area.inherited.anonymous = minus(resident, files) * SYSTEM_PAGE;
+  area.inherited.allocated = process.host_figures[0]->allocated;
   for (int i = 0; i < BACKINGS; ++i)
     area.inherited.committed[i] = process.host_figures[0]->committed[i];
   HostPages::for_each_range([&](Range range) { area.inherited.pool_rss += resident_part(range); });

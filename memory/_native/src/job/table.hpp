@@ -99,7 +99,7 @@ struct MemberArea : HostFigures {
   u64 pid_namespace;
   bool is_fork;
   struct {
-    u64 anonymous, pool_rss, committed[BACKINGS];
+    u64 anonymous, pool_rss, allocated, committed[BACKINGS];
   } inherited;
 
   std::atomic<bool> has_left, is_exiting;

@@ -238,8 +238,8 @@ std::string Watch::history() {
       names += (names.empty() ? "{" : ",{") + json_field("pid", pid) +
                json_field("used", each.second) + "\"name\":" + json_string(each.first) + "}";
   return "{\"peak\":" + fullest_.json() + ",\"last\":" + last_.json() +
-         ",\"kills\":" + kills_.json() + ",\"unjoined\":[" + names + "]," +
-         json_field("left_running", running_) +
+         ",\"details\":" + last_.details_json() + ",\"kills\":" + kills_.json() +
+         ",\"unjoined\":[" + names + "]," + json_field("left_running", running_) +
          "\"past_soft_limit\":" + (file->table().is_past_soft_limit ? "true}" : "false}");
 }
 

@@ -18,6 +18,7 @@ enum class ForkStage {
   Stacks,
   Places,
   Events,
+  Sampler,
   JobRow,
 };
 

@@ -65,6 +65,7 @@ ProcessState::ProcessState(u32 pid) {
   parent = fields[4];
   has_executed = !(fields[9] & FORKED_WITHOUT_EXEC);
   faults = fields[10];
+  ticks = fields[14] + fields[15];
   threads = fields[20];
   started = fields[22];
   stack = fields[28];
@@ -78,6 +79,7 @@ ProcessCounters::ProcessCounters(u32 pid) : ProcessState(pid), inner_pid(pid) {
   shared = bytes("\nRssShmem:");
   files = bytes("\nRssFile:");
   page_tables = bytes("\nVmPTE:");
+  wakes = number_after(status.text, "\nvoluntary_ctxt_switches:");
   for (const char* key : {"\nSigCgt:", "\nSigBlk:"})
     if (char* at = std::strstr(status.text, key))
       handled_signals |= std::strtoull(at + std::strlen(key), nullptr, 16);
@@ -150,6 +152,7 @@ Mappings::Mappings(u32 pid, const std::function<bool(u64)>& is_pool) {
       (ours ? pool : other) += each.pss;
       if (ours) pool_rss += each.rss;
       if (ours) pool_shared += each.shared;
+      if (!ours) other_own += minus(each.rss, each.shared);
       lazily_freed += each.share_of(each.lazily_freed);
       anonymous += minus(each.pss, each.share_of(each.lazily_freed));
     } else if (each.is_anonymous_file() || in_memory.count(each.device)) {

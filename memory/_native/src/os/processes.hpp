@@ -36,9 +36,9 @@ struct ProcessState {
   char state = 0;
   u32 parent = 0, threads = 0;
   bool has_executed = true;
-  u64 faults = 0;
-  u64 started = 0;  // with the pid, it names the process for good
-  u64 stack = 0;    // an address, which changes at an exec
+  u64 faults = 0, ticks = 0;  // the second is its time on a processor
+  u64 started = 0;            // with the pid, it names the process for good
+  u64 stack = 0;              // an address, which changes at an exec
 };
 
 // With those from its file `status`. They cost the kernel no walk of the page tables.
@@ -50,6 +50,7 @@ struct ProcessCounters : ProcessState {
 
   u64 size = 0, anonymous = 0, shared = 0, files = 0, page_tables = 0;  // bytes, as RSS counts them
   u64 handled_signals = 0;  // a bit for each that it catches or blocks
+  u64 wakes = 0;            // how often its first thread has slept
   u32 inner_pid = 0;        // what its `getpid()` gives
 };
 
@@ -70,6 +71,7 @@ struct Mappings {
   u64 lazily_freed = 0;
   u64 pool_rss = 0, anonymous_rss = 0;
   u64 pool_shared = 0;  // the part of `pool_rss` that other processes have too
+  u64 other_own = 0;    // its anonymous pages outside the pool that no other process has
   std::map<std::string, File> files;
   std::set<std::string> anonymous_files;  // the paths of its memfds
 };

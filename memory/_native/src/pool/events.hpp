@@ -23,7 +23,10 @@ enum class Action : int {
   Mapped,    // a parameter that lies in no block of ours
   Unmapped,  // it is gone
   Step,      // of an optimizer
+  Cause,     // of the refusal before it: `address` is the limit or 0, and the size a RefusalCause
 };
+
+enum class RefusalCause { Limit, TagLimit, JobLimit, Fragmentation, Device };
 
 struct Event {
   Action action;

@@ -75,6 +75,7 @@ struct Process {
   std::atomic<int> listeners{0};    // rings and channels
   Sink* sink = nullptr;             // set once, and there whenever those two are not 0
   std::atomic<Gate*> gate{nullptr};
+  std::atomic<bool> is_interactive{false};  // it runs a notebook
   // One for each job, or else `own_figures`, and then null. They change under AllLocks.
   HostFigures* host_figures[MOST_JOBS + 1] = {&own_figures};
   u32 forks = 0;  // that it has made or come from, in a job. It changes under AllLocks.

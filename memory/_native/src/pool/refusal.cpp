@@ -56,23 +56,33 @@ Refusal& refuse(Pool& pool, u64 nbytes, u64 device_free, const Block* old, Refus
   std::string job_details;
   bool job = gate && gate->explain(job_limit, job_details) && ledger.is_ram();
   std::string why;
+  RefusalCause cause = RefusalCause::Limit;
   if (over_limit) {
     why = "the limit. Free something, or raise it with memory.set_limit";
   } else if (tag) {
     why = "the limit of tag '" + tag->name + "', " + format_size(budget);
+    cause = RefusalCause::TagLimit;
     refusal.tag = tag->name;
     refusal.limit = budget;
   } else if (job) {
+    cause = RefusalCause::JobLimit;
     why = "the job's limit of " + format_size(refusal.limit = job_limit);
   } else if (ledger.caps_torch && free >= nbytes + LARGEST_TORCH_PADDING) {
     why = "the limit, to which torch holds the whole segments that it reserves";
   } else if (free < nbytes && minus(cached, releasing) + free >= nbytes) {
+    cause = RefusalCause::Fragmentation;
     refusal.cause = "fragmentation";
     why = "fragmentation. Enough is free, but it lies in pieces between live blocks";
   } else {
+    cause = RefusalCause::Device;
     refusal.cause = "device";
     why = "the device, which refused the request";
     if (known) why += " and has " + format_size(free) + " free";
+  }
+  if (what != Refused::NotYet && is_recording()) {
+    Lock lock(pool);
+    u64 level = refusal.limit == UNLIMITED ? 0 : refusal.limit;
+    emit(lock, Action::Cause, pool, level, {u64(cause), nullptr, nullptr});
   }
   refusal.message = ledger.name + " out of memory. Tried to allocate " + format_size(nbytes) +
                     " (" + std::to_string(nbytes) + " bytes) with " + format_size(allocated) +
@@ -82,8 +92,10 @@ Refusal& refuse(Pool& pool, u64 nbytes, u64 device_free, const Block* old, Refus
   if (rounding && (over_limit || tag))
     refusal.message +=
         " Buffers take " + format_size(rounding) + " more in whole pages, which counts.";
+  if (allocated && process.is_interactive) refusal.message += TRACEBACK_HINT;
   // Our own calls have collected by now. torch and NumPy allocate where no Python can run.
-  if (what == Refused::HookedCall && allocated) refusal.message += COLLECTION_HINT;
+  if (what == Refused::HookedCall && allocated && !process.is_interactive)
+    refusal.message += COLLECTION_HINT;
   if (job && !over_limit && !tag) refusal.message += job_details;
   if (!tag && r.charge.tags) refusal.tag = r.charge.tags->tags.back()->name;
   return refusal;

@@ -12,6 +12,11 @@ constexpr u64 LARGEST_TORCH_PADDING = 20 * MiB;  // of a segment, beyond its req
 constexpr const char* COLLECTION_HINT =
     " If tensors or arrays are caught in reference cycles, gc.collect() may help.";
 
+constexpr const char* TRACEBACK_HINT =
+    " A notebook keeps the variables of the last error's calls, which "
+    "traceback.clear_frames(sys.last_traceback) frees, and the results of its cells, which "
+    "%reset out frees.";
+
 struct Refusal {
   std::string place, cause, tag, message;
   u64 requested = 0, allocated = 0, limit = UNLIMITED;  // the one that refused, or else the place's

@@ -28,6 +28,21 @@ struct ChannelHub {
   }
 };
 
+// The estimated live bytes of each place in the program that allocates outside our pools. The
+// process keeps them current, and the supervisor reads them when it likes.
+struct HeapTable {
+  static constexpr u32 SITES = 4 * KiB, TEXT_BYTES = 512 * KiB;
+
+  struct Site {
+    std::atomic<u64> bytes;
+    u32 start, length;  // in `text`: its kind and frames, as a JSON object
+  };
+
+  std::atomic<u32> count;
+  Site sites[SITES];
+  char text[TEXT_BYTES];
+};
+
 struct Channel {
   static constexpr u64 EVENTS = 32 * KiB, NOTE_BYTES = 512 * KiB;
 
@@ -41,7 +56,12 @@ struct Channel {
   alignas(4 * KiB) Entry events[EVENTS];
   char notes[NOTE_BYTES];
 
-  void reset() { events_written = notes_written = lost = events_read = notes_read = 0; }
+  HeapTable heap;
+
+  void reset() {
+    events_written = notes_written = lost = events_read = notes_read = 0;
+    heap.count = 0;
+  }
 
   // For the reader: all that is new. The events are packed, and their notes are among `notes`.
   // Gives the number of events.

@@ -1,13 +1,17 @@
 #include "record/channel_writer.hpp"
 
+#include <csignal>
+
 #include "os/fork.hpp"
 #include "os/text.hpp"
+#include "record/sampler.hpp"
 #include "record/stacks.hpp"
 
 namespace dm {
 
 void ChannelWriter::open(ChannelHub& hub, Channel& channel) {
   std::lock_guard<std::mutex> held(mutex);
+  sampler.open(channel.heap);
   u32 last_old = count_ ? last_old_stack_ : forget_stacks();
   EventsLock events(events_mutex);
   last_old_stack_ = last_old;
@@ -22,6 +26,7 @@ void ChannelWriter::close() {
 }
 
 void ChannelWriter::close_with_mutex_held() {
+  sampler.close();
   EventsLock events(events_mutex);
   if (std::exchange(count_, 0)) --process.listeners;
   epoch_ = 0;
@@ -141,6 +146,17 @@ void ChannelWriter::note_all(const Ledger& ledger, const Charge& charge) try {
   add("tags", charge.tags);
   add("stack", charge.stack);
 } catch (const std::bad_alloc&) {  // the events go without their names
+}
+
+void ChannelWriter::note_death(u32 pid, int signal) try {
+  // Those are how a pool ends its workers, and a pipeline its commands.
+  if (signal == SIGTERM || signal == SIGINT || signal == SIGPIPE || signal == SIGHUP) return;
+  std::lock_guard<std::mutex> held(mutex);
+  for (int i = 0; i < count_; ++i)
+    note(outlets_[i], "{\"note\":\"death\"," + json_field("pid", pid) +
+                          json_field("time", minus(nanoseconds_now(), outlets_[i].hub->start_ns)) +
+                          "\"signal\":" + std::to_string(signal) + "}\n");
+} catch (const std::bad_alloc&) {
 }
 
 ChannelWriter& channels = *new ChannelWriter;

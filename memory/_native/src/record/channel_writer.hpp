@@ -24,6 +24,9 @@ class ChannelWriter {
   // With the events' mutex held.
   void push(Lock& lock, const Event& event);
 
+  // A child of this process has been ended by a signal.
+  void note_death(u32 pid, int signal);
+
   // Without the lock, before an event refers to them.
   void introduce(const Ledger& ledger, const Charge& charge) {
     u32 now = epoch_.load(std::memory_order_relaxed);

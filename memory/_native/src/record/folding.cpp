@@ -135,8 +135,9 @@ void Fold::write(const Entry& entry, bool is_moment) {
     steps_written_ += std::exchange(unwritten_steps_, 0);
     output.add(steps);
   } else if (is_segment_event(entry) || is_left_out_[event_] ||
-             (action == Action::Refusal && refusals_-- > MOST_REFUSALS)) {
-    if (action != Action::Label) ++removed[entry.place];
+             (action == Action::Refusal && refusals_-- > MOST_REFUSALS) ||
+             (action == Action::Cause && refusals_ >= MOST_REFUSALS)) {
+    if (action < Action::Label) ++removed[entry.place];
   } else {
     output.add(entry);
   }

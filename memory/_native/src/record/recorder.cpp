@@ -11,7 +11,8 @@ class Recorder final : public Sink {
     EventsLock held(events_mutex);
     // Another place's event may have overtaken it, and readers count on the order.
     event.time_ns = last_time_ns_ = std::max(event.time_ns, last_time_ns_);
-    for (Ring* ring = rings; ring; ring = ring->next) ring->push(lock, event);
+    if (event.action != Action::Cause)  // which torch's snapshots do not have
+      for (Ring* ring = rings; ring; ring = ring->next) ring->push(lock, event);
     if (channels.is_open()) channels.push(lock, event);
   }
 

@@ -4,6 +4,7 @@
 
 #include "record/census.hpp"
 #include "record/channel_writer.hpp"
+#include "record/native_hooks.hpp"
 
 namespace dm {
 

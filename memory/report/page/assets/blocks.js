@@ -76,12 +76,12 @@ function blockList(view, holder, format) {
 }
 
 function holderItem(view, holder, format) {
-  const { line, labels, frames, omitted } = holder.origin;
+  const { names, labels, frames, omitted } = holder.origin;
   const summary = element(
     "summary",
     "",
     element("span", "size", formatSize(holder.size)),
-    line,
+    names.line,
     element("span", "note", [counted(holder.count, "block"), ...labels].join(" · ")),
   );
   const item = element("details", "origin", summary);
@@ -95,10 +95,24 @@ function mappedItems(view) {
   const about =
     "These parameters lie outside our blocks, as in a mapped file, so they count in neither " +
     "allocated nor reserved. The largest over the whole run:";
-  const rows = view.mappedModules.map(({ name, size }) =>
-    element("div", "row", element("span", "name", name), element("span", "size", formatSize(size))),
-  );
+  const rows = view.mappedModules.map(({ name, size }) => sizeRow(name, size));
   return [element("p", "note", about), ...rows];
+}
+
+// The groups that share the last band.
+function memberRows(holders, grouping) {
+  const sizes = new Map();
+  for (const { origin, size } of holders) {
+    const name = origin.names[grouping];
+    sizes.set(name, (sizes.get(name) ?? 0) + size);
+  }
+  return [...sizes].sort((a, b) => b[1] - a[1]).map(([name, size]) => sizeRow(name, size));
+}
+
+function refusalPanel({ fatal, text, frames }) {
+  const title = fatal ? "This refusal ended the run" : "Refused, and the program went on";
+  const parts = [element("h3", "", title), element("p", "", `It was ${text}`)];
+  return element("div", `refusal ${fatal ? "alarm" : "warning"}`, ...parts, stackList(frames));
 }
 
 function blocksPanel(view, grouping, index, moment, format) {
@@ -108,9 +122,11 @@ function blocksPanel(view, grouping, index, moment, format) {
   const heading = element("h3", "", `${band.name}: ${formatSize(total)}`);
   if (band.kind === "mapped") return [heading, ...mappedItems(view)];
 
-  const holders = holdersAt(view, grouping, index, moment).slice(0, MOST_ORIGINS);
+  const all = holdersAt(view, grouping, index, moment);
+  const holders = all.slice(0, MOST_ORIGINS);
   const items = holders.map((holder) => holderItem(view, holder, format));
   if (items.length) items[0].open = true;
+  if (band.kind === "rest") items.unshift(...memberRows(all, grouping));
   const missing = total - holders.reduce((sum, holder) => sum + holder.size, 0);
   if (missing > 0) {
     const text = `This list is partial: it leaves out ${formatSize(missing)} of this band.`;

@@ -2,8 +2,6 @@
 // the legends and the tooltip are our own elements.
 
 const MARGIN = { l: 68, r: 22, t: 22, b: 28 };
-const SHORTEST_DRAG = 8; // pixels, as in plotly
-const GRID = "#e9ecf1";
 const TIME_STEPS = [
   ...[1, 10, 100, 1e3, 1e4, 1e5, 1e6].flatMap((step) => [step, 2 * step, 5 * step]),
   ...[10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600].map((seconds) => seconds * 1e6),
@@ -53,25 +51,16 @@ function highestInColumns({ positions, sizes }, [from, to], columns, end) {
 }
 
 class Chart {
-  // The listeners are `zoom(range)`, where null is the whole run, and `pick(moment, band)`.
+  // The listeners are `zoom(range)`, where null is the whole run, and `pick(moment, band, position)`.
   constructor(node, listeners) {
     this.node = node;
     this.listeners = listeners;
-    node.addEventListener("mousemove", (event) => this.showTooltip(event));
-    node.addEventListener("mouseleave", () => (byId("tooltip").hidden = true));
-    node.addEventListener("mousedown", (event) => (this.pressedAt = event.clientX), true);
-    node.addEventListener("dblclick", () => listeners.zoom(null));
-    node.addEventListener("click", (event) => {
-      const pointed = this.pointedAt(event);
-      const dragged = Math.abs(event.clientX - this.pressedAt) >= SHORTEST_DRAG;
-      if (pointed && !dragged) listeners.pick?.(pointed.moment, pointed.band);
-    });
+    followGestures(this);
   }
 
   // `scene` has `positions` and the `sizes` that choose among them, `bands`, `lines`, `marks`,
   // `end`, `timed`, `describe(position)` and perhaps a `cursor`.
   async draw(scene, range) {
-    const isNew = !this.scene;
     this.scene = scene;
     this.range = range;
     this.width = Math.max(this.node.clientWidth - MARGIN.l - MARGIN.r, 50);
@@ -81,9 +70,6 @@ class Chart {
     this.top = 1.05 * Math.max(1, ...traces.map((trace) => Math.max(...trace.y)));
     const settings = { displayModeBar: false, doubleClick: false, showTips: false };
     await Plotly.react(this.node, traces, this.layout(), settings);
-    if (isNew) {
-      this.node.on("plotly_relayout", () => this.listeners.zoom([...this.node.layout.xaxis.range]));
-    }
   }
 
   // Steps through the columns, with a point only where the drawn moment changes.
@@ -126,13 +112,15 @@ class Chart {
     const [from, to] = this.range;
     const shown = marks.filter((mark) => from <= mark.position && mark.position <= to);
     const rules = shown.filter((mark) => mark.size === undefined);
-    if (cursor !== undefined) rules.push({ position: cursor, color: INK, dash: "dot" });
+    if (cursor !== undefined) rules.push({ position: cursor, color: themed("ink"), dash: "dot" });
     return {
       width: this.width + MARGIN.l + MARGIN.r,
       height: this.height + MARGIN.t + MARGIN.b,
       margin: { ...MARGIN, autoexpand: false },
-      font: { family: getComputedStyle(document.body).fontFamily, size: 11, color: "#667085" },
+      font: { family: getComputedStyle(document.body).fontFamily, size: 11, color: themed("faint") },
       paper_bgcolor: "transparent",
+      plot_bgcolor: "transparent",
+      dragmode: false,
       showlegend: false,
       hovermode: false,
       xaxis: {
@@ -140,7 +128,8 @@ class Chart {
         range: [from, to],
         ...positionTicks(this.range, timed, this.width / 90),
         ticks: "outside",
-        tickcolor: "#cbd2dc",
+        tickcolor: themed("edge"),
+        fixedrange: true,
         showgrid: false,
         zeroline: false,
       },
@@ -150,7 +139,7 @@ class Chart {
         ...sizeTicks(this.top, this.height / 32),
         ticklabelstandoff: 5,
         fixedrange: true,
-        gridcolor: GRID,
+        gridcolor: themed("rule"),
         zeroline: false,
       },
       shapes: rules.map(({ position, color, dash }) => ({
@@ -174,7 +163,7 @@ class Chart {
       x: position,
       text: label,
       font: { color, size: 11, weight: "bold" },
-      bgcolor: "#ffffffd9",
+      bgcolor: `${themed("card")}d9`,
       xanchor: side < 0 ? "right" : "left",
     };
     if (size !== undefined) {
@@ -196,6 +185,12 @@ class Chart {
       yshift: -18 * row,
       showarrow: false,
     };
+  }
+
+  positionAt(x) {
+    const [from, to] = this.range;
+    const share = (x - this.node.getBoundingClientRect().left - MARGIN.l) / this.width;
+    return from + (to - from) * Math.min(Math.max(share, 0), 1);
   }
 
   // The moment that is drawn under the mouse, and the band there, which is -1 above the stack.

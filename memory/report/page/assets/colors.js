@@ -1,17 +1,21 @@
 // The colours of bands and lines.
 
-const INK = "#1c2430";
-const ALARM = "#c62828";
+// Those that page.css has for the light and the dark theme.
+function themed(name) {
+  return getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+}
+
 const ROLE_COLORS = new Map([
   ["parameters", "#3d6bb3"],
   ["optimizer", "#8a6bbe"],
   ["gradients", "#3aa38b"],
   ["batches", "#79c3e6"],
   ["activations", "#f2a93b"],
+  ["temporaries", "#a9774f"],
   ["other", "#df6f7c"],
 ]);
 const KIND_COLORS = { rest: "#b9c0cb", mapped: "#c9d8ee" };
-const BAND_COLORS = [...ROLE_COLORS.values(), "#9dbb4f", "#a9774f", "#e3a6d3", "#2c7480"];
+const BAND_COLORS = [...ROLE_COLORS.values(), "#9dbb4f", "#e3a6d3", "#2c7480"];
 const PROCESS_COLORS = [
   "#9bbce8",
   "#8fcfc0",

@@ -1,4 +1,4 @@
-// Reads the data that page_packing.py has put in the page.
+// Reads the data that packing.py has put in the page.
 
 async function unpack(packed) {
   const letters = atob(packed);
@@ -10,8 +10,9 @@ async function unpack(packed) {
 
 async function unpackView({ chart, blocks }) {
   const view = Object.assign(...(await Promise.all([unpack(chart), unpack(blocks)])));
-  // Every grouping adds up to the allocated bytes, and those by line have no mapped band.
-  return { ...view, sizes: sumOf(view.groupings.line, view.positions.length) };
+  // But for the mapped band, every grouping adds up to the allocated bytes.
+  const bands = view.groupings.line.filter((band) => band.kind !== "mapped");
+  return { ...view, sizes: sumOf(bands, view.positions.length) };
 }
 
 function restoreArrays(value) {

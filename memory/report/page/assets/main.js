@@ -1,8 +1,9 @@
 // What the reader has chosen, and the controls that change it.
 
+const MOST_STEP_MARKS = 40;
 const page = JSON.parse(byId("data").textContent);
 const state = { view: null, job: null, grouping: null, range: null, moment: 0, band: -1 };
-const chart = new Chart(byId("chart"), { zoom, pick });
+const chart = new Chart(byId("chart"), { zoom, pick: pickNear });
 const jobChart = new Chart(byId("job-chart"), { zoom });
 
 // The whole run, with a margin that shows what happened at its very start and end.
@@ -28,7 +29,20 @@ function describe(position) {
 }
 
 function endMarks(end, label) {
-  return page.cutShort ? [{ position: end, color: ALARM, label }] : [];
+  return page.cutShort ? [{ position: end, color: themed("alarm"), label }] : [];
+}
+
+function stepMarks() {
+  const [from, to] = shownRange();
+  const { positions, stride } = state.view.steps;
+  const [first, end] = [countUpTo(positions, from), countUpTo(positions, to)];
+  if (!state.range || end - first > MOST_STEP_MARKS) return [];
+  return [...positions.slice(first, end)].map((position, index) => ({
+    position,
+    color: themed("faint"),
+    dash: "solid",
+    label: end - first <= chart.width / 90 && `step ${(first + index + 1) * stride}`,
+  }));
 }
 
 function ourScene() {
@@ -43,12 +57,13 @@ function ourScene() {
       BAND_COLORS,
       grouping === "role" ? ROLE_COLORS : undefined,
     ),
-    lines: [{ ...view.reserved, name: "reserved", color: INK, dash: "solid" }],
+    lines: [{ ...view.reserved, name: "reserved", color: themed("ink"), dash: "solid" }],
     marks: [
       ...endMarks(view.timed ? page.end : view.end, "cut short"),
-      ...refusals.map(({ position, size }, index) => ({
+      ...stepMarks(),
+      ...refusals.map(({ position, size, fatal }, index) => ({
         position,
-        color: ALARM,
+        color: themed(fatal ? "alarm" : "warning"),
         dash: "dash",
         row: 3,
         label: index === refusals.length - 1 && `refused ${formatSize(size)}`,
@@ -56,7 +71,7 @@ function ourScene() {
       {
         position: view.positions[view.peak],
         size: peak,
-        color: INK,
+        color: themed("ink"),
         label: `peak ${formatSize(peak)}`,
       },
     ],
@@ -68,9 +83,9 @@ function ourScene() {
 function jobScene() {
   const { job } = state;
   const lines = [
-    { ...job.limit, name: "limit", color: ALARM, dash: "dash" },
-    { ...job.used, name: "used", color: INK, dash: "solid" },
-    { ...job.allocated, name: "allocated", color: "#2f5fa8", dash: "dot" },
+    { ...job.limit, name: "limit", color: themed("alarm"), dash: "dash" },
+    { ...job.used, name: "used", color: themed("ink"), dash: "solid" },
+    { ...job.allocated, name: "allocated", color: themed("accent"), dash: "dot" },
   ];
   return {
     ...job,
@@ -78,7 +93,10 @@ function jobScene() {
     sizes: sumOf(job.bands, job.positions.length),
     bands: withColors(job.bands, PROCESS_COLORS),
     lines: lines.filter((line) => line.sizes),
-    marks: endMarks(job.end),
+    marks: [
+      ...endMarks(job.end),
+      ...page.deaths.map((death, index) => ({ ...death, color: themed("alarm"), row: index % 3 })),
+    ],
     cursor: state.view?.positions[state.moment],
     describe,
   };
@@ -99,8 +117,15 @@ function drawPanel(scene) {
     return button;
   });
   const lines = scene.lines.map((line) => legendRow("div", line, valueAt(line, position)));
-  byId("legend").replaceChildren(...lines, ...buttons.reverse());
-  byId("blocks").replaceChildren(...blocksPanel(view, grouping, band, moment, format));
+  const total = scene.bands.reduce((sum, each) => sum + each.sizes[moment], 0);
+  const totals = [sizeRow("Total", total, "total")];
+  if (total !== view.sizes[moment]) totals.push(sizeRow("of which allocated", view.sizes[moment]));
+  byId("legend").replaceChildren(...lines, ...buttons.reverse(), ...totals);
+  const refusal = view.refusals.findLast((each) => each.moment === moment);
+  byId("blocks").replaceChildren(
+    ...(refusal ? [refusalPanel(refusal)] : []),
+    ...blocksPanel(view, grouping, band, moment, format),
+  );
   for (const button of byId("groupings").children) button.ariaPressed = button.value === grouping;
 }
 
@@ -121,10 +146,29 @@ async function draw() {
   document.body.dataset.ready = "true";
 }
 
+// The range is kept within the run, and the panel goes to its peak.
 function zoom(range) {
+  const [first, last] = wholeRange();
   const narrowest = 4;
-  state.range = range && [range[0], Math.max(range[1], range[0] + narrowest)];
-  return draw();
+  const width = range && Math.max(range[1] - range[0], narrowest);
+  const from = range && Math.min(Math.max(range[0], first), last - width);
+  state.range = range && width < last - first ? [from, from + width] : null;
+  if (!state.view) return draw();
+  const { positions, sizes, peak } = state.view;
+  if (!state.range) return pick(peak);
+  const [inside, end] = state.range.map((edge) => countUpTo(positions, edge));
+  let highest = inside < end ? inside : Math.max(inside - 1, 0);
+  for (let moment = inside; moment < end; moment++) {
+    if (sizes[moment] > sizes[highest]) highest = moment;
+  }
+  return pick(highest);
+}
+
+// A click beside a refusal's mark means the refusal.
+function pickNear(moment, band, position) {
+  const [from, to] = shownRange();
+  const isNear = (each) => Math.abs(each.position - position) < (5 * (to - from)) / chart.width;
+  return pick(state.view.refusals.findLast(isNear)?.moment ?? moment, band);
 }
 
 // Without a band, it takes the largest at that moment.
@@ -136,9 +180,10 @@ function pick(moment, band = -1) {
   return draw();
 }
 
-function showTarget({ view, grouping = state.grouping, moment, band }) {
+function showTarget({ view, refusal, grouping = state.grouping, moment, band }) {
   state.range = null;
-  if (view !== undefined) return showView(view);
+  if (view !== undefined) return showView(view, refusal);
+  if (refusal) return pick(state.view.refusals.at(-1).moment);
   state.grouping = grouping;
   return pick(moment, band);
 }
@@ -154,10 +199,11 @@ function groupingButton(grouping) {
 }
 
 function showFindings(findings) {
-  byId("findings").replaceChildren(...findings.map((each) => findingTile(each, showTarget)));
+  const all = [page.ending, ...page.findings, ...findings].filter(Boolean);
+  byId("findings").replaceChildren(...all.map((each) => findingTile(each, showTarget)));
 }
 
-async function showView(index) {
+async function showView(index, atRefusal = false) {
   delete document.body.dataset.ready;
   byId("view").selectedIndex = index;
   const view = await unpackView(page.views[index]);
@@ -165,15 +211,14 @@ async function showView(index) {
   if (!view.timed || !state.view?.timed) state.range = null;
   state.view = view;
   state.grouping = view.grouping;
-  const general = page.findings.filter(({ target }) => !target);
-  const elsewhere = page.findings.filter(({ target }) => target && target.view !== index);
-  showFindings([...general, ...view.findings, ...elsewhere]);
+  showFindings([...view.findings, ...page.growth.filter(({ target }) => target?.view !== index)]);
   byId("groupings").replaceChildren(...Object.keys(view.groupings).map(groupingButton));
   byId("report").replaceChildren(
     element("h2", "", page.views[index].name),
     ...reportParts(view.report),
   );
-  await pick(view.peak);
+  const refusal = view.refusals.at(-1);
+  await pick(atRefusal || refusal?.fatal ? refusal.moment : view.peak);
 }
 
 function showMessage(text) {
@@ -188,7 +233,7 @@ async function start() {
   byId("overview").replaceChildren(element("h2", "", "The whole run"), ...overview);
   byId("overview").hidden = !overview.length;
   showMessage(page.message);
-  showFindings(page.findings);
+  showFindings(page.growth);
   document.querySelector("main").hidden = !hasViews && !state.job;
   byId("job").hidden = !state.job;
   for (const part of document.querySelectorAll("#view-choice, #ours, aside, #report")) {
@@ -199,6 +244,7 @@ async function start() {
   byId("reset").addEventListener("click", () => zoom(null));
   await (hasViews ? showView(0) : draw());
   addEventListener("resize", draw);
+  matchMedia("(prefers-color-scheme: dark)").addEventListener("change", draw);
 }
 
 start().catch((error) => {

@@ -15,7 +15,10 @@ function findingTile({ tone, topic, figure, detail, target }, show) {
 
 function reportTable({ header, rows }) {
   const row = (cells, tag) => element("tr", "", ...cells.map((cell) => element(tag, "", cell)));
-  return element("table", "", row(header, "th"), ...rows.map((cells) => row(cells, "td")));
+  const table = element("table", "", row(header, "th"), ...rows.map((cells) => row(cells, "td")));
+  const frame = element("div", "scrolls", table);
+  frame.tabIndex = 0;
+  return frame;
 }
 
 // Tables that follow each other stand side by side.

@@ -49,9 +49,19 @@ function swatch(series) {
   return mark;
 }
 
+// What is too long is cut from the left, since paths differ at their ends.
+function nameOf(text) {
+  const name = element("span", "name", element("bdi", "", text));
+  name.title = text;
+  return name;
+}
+
+function sizeRow(name, bytes, className = "") {
+  return element("div", `row ${className}`, nameOf(name), element("span", "size", formatSize(bytes)));
+}
+
 function legendRow(tag, series, bytes) {
-  const row = element(tag, "row", swatch(series), element("span", "name", series.name));
+  const row = element(tag, "row", swatch(series), nameOf(series.name));
   if (bytes !== undefined) row.append(element("span", "size", formatSize(bytes)));
-  row.title = series.name;
   return row;
 }

@@ -1,0 +1,150 @@
+"""Growth outside our blocks: Python objects, native libraries, and pages that forks copy.
+
+The first two come from the sites that a process has sampled, and so are estimates. What no site
+explains is put down to the process. A process's clock runs only while it does something.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from memory.recording.origins import Origin
+from memory.report.analyse import trend
+from memory.report.analyse.growth import FEWEST_STEPS
+from memory.report.read.history import Detail, JobSample, Longs, Site, Trace
+
+Row = dict[str, Any]
+NO_LINE = "(no line)"
+_LEAST_FOR_A_LINE, _LEAST_FOR_A_PROCESS = 6 << 20, 16 << 20  # gained in the last two thirds
+_LEAST_COPIED, _LEAST_COPIED_UNEXPLAINED = 24 << 20, 128 << 20
+_SHORTEST_RUN, _LEAVING = 400_000_000, 250_000_000  # nanoseconds
+
+
+def find(trace: Trace) -> dict[int, list[Row]]:
+    """By pid."""
+    lives: dict[int, list[JobSample]] = defaultdict(list)
+    for sample in trace.job:
+        for pid in sample.details:
+            lives[pid].append(sample)
+    steps = {history.pid: history.step_times for history in trace.histories}
+    found = {
+        pid: list(_Life(pid, samples, steps.get(pid)).growth(trace.end))
+        for pid, samples in lives.items()
+        if len(samples) > FEWEST_STEPS
+    }
+    for pid, row in copied_pages(trace):
+        found.setdefault(pid, []).append(row)
+    return {pid: rows for pid, rows in found.items() if rows}
+
+
+def _row(kind: str, origin: Origin | None, nbytes: int, estimated: bool) -> Row:
+    row: Row = {"kind": kind, "name": origin.line if origin and origin.frames else NO_LINE}
+    if origin and origin.library:
+        row["library"] = origin.library
+    unknown = "blocks", "bytes_per_step", "blocks_per_step", "bytes_per_second", "blocks_per_second"
+    return (
+        row
+        | {"bytes": nbytes, "estimated": estimated}
+        | dict.fromkeys((*unknown, "role", "module"))
+    )
+
+
+class _Life:
+    """One process's samples, from the end of its set-up."""
+
+    def __init__(self, pid: int, samples: list[JobSample], steps: Longs | None) -> None:
+        self._steps = steps if steps is not None and len(steps) >= FEWEST_STEPS else None
+        details, times = [each.details[pid] for each in samples], [each.time for each in samples]
+        if self._steps is not None:
+            first = min(int(np.searchsorted(times, self._steps[0])), len(times) - 1)
+        else:
+            imports = _longs([_of_kind(each, "imports") for each in details])
+            first = int(np.argmax(imports >= 0.95 * imports.max()))
+        self._details, self._times = details[first:], _longs(times[first:])
+        busy = np.maximum.accumulate(_longs([each.busy for each in self._details]))
+        changes = np.flatnonzero(np.diff(busy, prepend=-1))
+        self._work = np.interp(self._times, self._times[changes], busy[changes])
+
+    def growth(self, end_of_job: int) -> Iterator[Row]:
+        heap = _longs([each.heap for each in self._details])
+        levels: dict[tuple[str, str], Longs] = defaultdict(lambda: np.zeros(len(heap), np.int64))
+        sizes: Counter[Site] = Counter()
+        for at, detail in enumerate(self._details):
+            for site, nbytes in detail.sites.items():
+                if site.kind != "imports":
+                    levels[site.kind, site.origin.line][at] += min(max(nbytes, 0), 1 << 50)
+                    sizes[site] = max(sizes[site], nbytes)
+        largest = {(s.kind, s.origin.line): s.origin for s, _ in reversed(sizes.most_common())}
+        explained = 0
+        for key, level in levels.items():
+            row = self._finding(level, key[0], largest[key], _LEAST_FOR_A_LINE)
+            # Memory that was never written takes no room, and a free may go round the hooks.
+            if row and row["bytes"] <= 2 * heap.max():
+                explained += row["bytes"]
+                yield row
+        # A program that is not Python, such as a compiler, may well grow until its work is done.
+        is_there = self._times[-1] >= end_of_job - max(end_of_job // 10, 10**9)
+        if is_there or any(each.sites for each in self._details):
+            row = self._finding(heap, "native", None, _LEAST_FOR_A_PROCESS)
+            if row and row["bytes"] > 2 * explained:
+                yield row | {"bytes": row["bytes"] - explained}
+
+    def _finding(self, level: Longs, kind: str, origin: Origin | None, least: int) -> Row | None:
+        if level.max() < least:
+            return None
+        # As it leaves, a program stops adding to its pile, and may free it.
+        work, top = self._work, int(level.argmax())
+        end = int(np.flatnonzero(level >= 0.9 * level[top])[-1])
+        if work[-1] - work[end] > _LEAVING + (work[end] - work[0]) / 4:
+            return None
+        end = max(top, int(np.searchsorted(work[: end + 1], work[end] - _LEAVING)))
+        if work[end] - work[0] < _SHORTEST_RUN:
+            return None
+        moments = np.linspace(work[0], work[end], min(trend.SLICES, end) + 1)
+        at = np.append(np.searchsorted(work, moments[:-1]), end)
+        rise = trend.find_rise(level[at])
+        if rise is None or rise.gain < least:
+            return None
+        row = _row(kind, origin, int(level[top] - (0 if origin else level[0])), origin is not None)
+        times = self._times[at]
+        if rate := trend.rate(level[at], times, rise):
+            row["bytes_per_second"] = rate * 1e9
+        if self._steps is not None:
+            row["bytes_per_step"] = trend.rate(level[at], np.searchsorted(self._steps, times), rise)
+        return row
+
+
+def copied_pages(trace: Trace) -> Iterator[tuple[int, Row]]:
+    """For each fork, at the moment when they had copied the most."""
+    sample = max(trace.job, key=lambda s: sum(d.copied for d in s.details.values()), default=None)
+    if sample is None:
+        return
+    data = dataset_of(sample)
+    for pid, detail in sample.details.items():
+        if data and _LEAST_COPIED <= detail.copied <= 4 * data[1]:
+            yield pid, _row("copy_on_write", data[0], detail.copied, False)
+        elif detail.copied >= _LEAST_COPIED_UNEXPLAINED:
+            yield pid, _row("copy_on_write", None, detail.copied, False)
+
+
+def dataset_of(sample: JobSample) -> tuple[Origin, int] | None:
+    """The line that holds the most Python objects in a parent, and the bytes of all its objects."""
+    parents = (each for each in sample.details.values() if each.copied < _LEAST_COPIED)
+    parent = max(parents, key=lambda each: _of_kind(each, "python"), default=None)
+    if parent is None or not (nbytes := _of_kind(parent, "python")):
+        return None
+    sites = (site for site in parent.sites if site.kind == "python")
+    return max(sites, key=parent.sites.__getitem__).origin, nbytes
+
+
+def _of_kind(detail: Detail, kind: str) -> int:
+    return sum(nbytes for site, nbytes in detail.sites.items() if site.kind == kind)
+
+
+def _longs(values: list[int]) -> Longs:
+    """A damaged journal's figures can be anything."""
+    return np.array([min(max(value, 0), 1 << 56) for value in values], np.int64)
