@@ -12,7 +12,7 @@ NATIVE := $(shell find memory device_contexts -name '*.pyx' -o -name '*.pxd' -o 
 
 .PHONY: run run-model test test-container test-cuda test-versions test-upstream lint docs bench bench-calls \
 	bench-models bench-threads bench-resident bench-pool bench-cuda bench-job bench-loaders \
-	bench-engine bench-generate bench-churn bench-fit bench-mallocs stress stress-short dist dist-check gpu gpu-rehearsal clean
+	bench-engine bench-generate bench-churn bench-fit bench-report bench-mallocs stress stress-short dist dist-check gpu gpu-rehearsal clean
 
 run: $(VENV)/built
 	$(BIN)/python examples/framework_core.py $(ARGS)
@@ -62,7 +62,7 @@ docs: $(VENV)/built
 # One after the other, even under -j. A missed target fails it, once all have run.
 bench:
 	$(MAKE) -j1 --keep-going bench-models bench-resident bench-loaders bench-pool bench-calls \
-		bench-threads bench-job bench-cuda bench-engine bench-generate bench-churn bench-fit
+		bench-threads bench-job bench-cuda bench-engine bench-generate bench-churn bench-fit bench-report
 
 bench-calls: $(VENV)/built $(VENV)/extra-bench
 	$(BIN)/python -m pytest bench -q $(ARGS)
@@ -94,6 +94,9 @@ bench-churn: $(VENV)/built $(VENV)/extra-bench
 bench-fit: $(VENV)/built $(VENV)/extra-bench $(VENV)/extra-test
 	$(BIN)/python -m compileall -q memory _device_memory
 	$(BIN)/python bench/fit.py $(ARGS)
+
+bench-report: $(VENV)/built $(VENV)/extra-bench
+	$(BIN)/python bench/findings.py; met=$$?; $(BIN)/python bench/verdicts.py && exit $$met
 
 bench-job: $(VENV)/built $(VENV)/extra-bench $(VENV)/extra-test
 	$(BIN)/python bench/job.py $(ARGS)

@@ -144,6 +144,7 @@ def overhead(rounds):
     for program, work, most in (
         ("training", "A training step", 1.05),
         ("tiny", "Tiny tensors", 1.5),
+        ("objects", "Python objects", 1.25),
     ):
         done = [take_turns(program, rng) for _ in range(rounds)]
         runs = {program: {way: [each[way] for each in done] for way in WAYS}}
@@ -232,6 +233,10 @@ def long_recording(rounds):
         while not select.select([job.stdout], [], [], 0.1)[0]:
             largest = max(largest, trace.stat().st_size if trace.exists() else 0)
             highest = max(highest, psutil.Process(job.pid).memory_info().rss)
+        job.stdout.readline()
+        for key, value in zip(("first", "share"), under_top(trace), strict=True):
+            figures[key].append(value)
+        print(file=job.stdin, flush=True)
         said = json.loads(job.stdout.readline())
         job.communicate()
         figures["exit"].append(time.monotonic() - said["ended"])
@@ -251,10 +256,27 @@ def long_recording(rounds):
     yield judged("Bytes by which the peak is off", figures["off"], "d", 1)
     yield "The supervisor's peak RSS meanwhile, MiB", span(figures["supervisor"], ".0f"), ""
     yield judged("The program's longest stall, ms", figures["stall"], ".1f", 10)
+    yield judged("Seconds to top's first screen by then", figures["first"], ".2f", 2)
+    yield judged("top's % of a core", figures["share"], ".1f", 5)
     yield judged("report --html on them, seconds", figures["report"], ".1f", 30)
     yield judged("Its GiB", figures["memory"], ".2f", 1.5)
     yield judged("The page, MB", figures["page"], ".1f", 10)
     yield judged("Seconds to open it", figures["open"], ".1f", 3)
+
+
+def under_top(trace, seconds=15):
+    """In a terminal: the seconds to its first screen, and its % of a core from then on."""
+    ours, its = os.openpty()
+    began, shown = time.perf_counter(), b""
+    top = psutil.Popen([*MEMORY, "top", trace], stdout=its, env=os.environ | {"TERM": "xterm"})
+    while b"Process" not in shown:
+        shown += os.read(ours, 1 << 16)
+    first, before = time.perf_counter(), sum(top.cpu_times()[:2])
+    while time.perf_counter() < first + seconds:
+        os.read(ours, 1 << 16)
+    share = 100 * (sum(top.cpu_times()[:2]) - before) / (time.perf_counter() - first)
+    top.kill(), top.wait()
+    return first - began, share
 
 
 def seconds_to_open(page):

@@ -41,6 +41,11 @@ def tiny_tensors():
         x = x * x
 
 
+def python_objects():
+    rows = [{"id": n, "name": f"row {n}", "pair": (n, n / 3), "list": [n]} for n in range(60_000)]
+    return sorted(rows, key=lambda row: row["name"])
+
+
 def take_turns(work):
     """For each line on standard input, the seconds that it takes."""
     work(), work()
@@ -65,6 +70,7 @@ def hundred_million_events():
         for _ in range(100_000):
             x = x * x
             longest, last = max(longest, (now := clock()) - last), now
+    print(flush=True), input()  # while `top` is measured
     peak = memory.stat_peak("allocated", "cpu")
     print(json.dumps({"stall": longest, "peak": peak, "ended": time.monotonic()}), flush=True)
 
@@ -155,6 +161,7 @@ def in_four_processes(work, way):
 PROGRAMS = {
     "training": lambda: take_turns(transformer()[2]),
     "tiny": lambda: take_turns(tiny_tensors),
+    "objects": lambda: take_turns(python_objects),
     "hundred-million": hundred_million_events,
     "endless": endless_training,
     "clock": clock,

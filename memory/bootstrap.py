@@ -43,7 +43,9 @@ def standard_methods(given: Mapping[str, Any], unasked: bool = False) -> MemoryM
     if "IPython" in sys.modules and hasattr(sys, "ps1"):
         note_notebook()
     _check_folders(options, ("disk_dir", "spill"))
-    opened_late = {"shared": _open_shared, "disk": lambda: _open_disk(lambda: arenas.options)}
+    # Not read from the arenas: through a pool, that would be a cycle that the collector cannot see.
+    disk_dir = options.disk_dir
+    opened_late = {"shared": _open_shared, "disk": lambda: _open_disk(lambda: disk_dir)}
     devices = Devices(options.sim_devices, opened_late)
     arenas: Arenas = Arenas(options, devices)
     facade, counters, budgets = Facade(arenas), Counters(arenas), Budgets(arenas)
@@ -62,8 +64,10 @@ def standard_methods(given: Mapping[str, Any], unasked: bool = False) -> MemoryM
     reservations = Reservations(facade, copies)
 
     def configure(**options: Any) -> None:
+        nonlocal disk_dir
         _check_folders(arenas.options.updated(options), options)
         arenas.configure(options, even_in_use=unasked)
+        disk_dir = arenas.options.disk_dir
         features.apply_job_options([name for name in JOB_LEVELS if name in options])
         if "disk_dir" in options:
             devices.forget_info(DISK)
@@ -192,13 +196,13 @@ def _open_shared() -> Backend:
     return SharedBackend()
 
 
-def _open_disk(options: Callable[[], Options]) -> Backend:
+def _open_disk(folder: Callable[[], str | None]) -> Backend:
     with no_fork():
         from memory.shared import reductions
         from memory.shared.disk import DiskBackend
 
     reductions.enable()
-    return DiskBackend(lambda: options().disk_dir)
+    return DiskBackend(folder)
 
 
 def _check_folders(options: Options, given: Collection[str]) -> None:

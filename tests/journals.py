@@ -11,7 +11,7 @@ START = 1_700_000_000 * 10**9
 PAGE = 4096
 ALLOC, FREE, FREE_REQUESTED, FREE_COMPLETED = 1, 2, 3, 4
 SEGMENT_ALLOC, SEGMENT_FREE, SEGMENT_MAP, SEGMENT_UNMAP = 5, 6, 7, 8
-REFUSAL, LABEL, MAPPED, UNMAPPED, STEP = 9, 10, 11, 12, 13
+REFUSAL, LABEL, MAPPED, UNMAPPED, STEP, CAUSE = 9, 10, 11, 12, 13, 14
 EVENT = np.dtype("<u8,<u8,<u8,<u4,<u4,<u4,<u4")
 EVENT.names = "stamp", "address", "size", "stack", "tags", "place", "stream"
 
@@ -53,19 +53,40 @@ def compressed(kind, process, body):
     return struct.pack("<4sIIII", b"dmc2", kind, process, len(data), length) + data
 
 
+def _is_of_job(line):
+    return line.startswith((b'{"note": "job"', b'{"note": "ending"'))
+
+
 class Journal:
     """Its clock moves on by `tick` nanoseconds with each event."""
 
     def __init__(self, tick=1_000_000, chunk=16 * PAGE, version=1):
         self.time, self.tick, self.chunk, self.version = 0, tick, chunk, version
-        self.processes = []
+        self.processes, self.sites = [], []
 
     def process(self, name="main", pid=None):
         pid = 100 + len(self.processes) if pid is None else pid
         self.processes.append(Process(self, name, pid))
         return self.processes[-1]
 
+    def site(self, kind, *frames):
+        """Gives its id. It needs version 2."""
+        self.sites.append(
+            {"note": "site", "id": len(self.sites) + 1, "kind": kind, "frames": frames}
+        )
+        return len(self.sites)
+
+    def sample(self, used, *processes, limit=None):
+        """As `Process.job`, with the details of version 2. The processes are always busy."""
+        usual = dict.fromkeys(("heap", "own", "inherited", "copied"), 0) | {"busy": self.time}
+        self.processes[0].job(used, limit, *((each, usual | given) for each, given in processes))
+
     def chunks(self):
+        if self.sites:
+            yield compressed(4, 0, "".join(json.dumps(each) + "\n" for each in self.sites).encode())
+        if self.version == 2:
+            lines = [line for each in self.processes for line in each.lines if _is_of_job(line)]
+            yield from (compressed(3, 0, line) for line in lines)
         for number, process in enumerate(self.processes):
             for kind, bodies in ((2, process.note_bodies()), (1, process.event_bodies())):
                 for body in bodies:
@@ -172,6 +193,8 @@ class Process:
     def note_bodies(self):
         body = b""
         for line in self.lines:
+            if self.journal.version == 2 and _is_of_job(line):
+                continue
             if body and 40 + len(body) + len(line) > self.journal.chunk:
                 yield body
                 body = b""

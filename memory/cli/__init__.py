@@ -17,7 +17,7 @@ _COMMANDS = ("info", "run", "top", "report", "compare", "check", "replay", "buil
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exit status: 0, or 1 for a failed check or replay, or 2 for bad input. `run` keeps its own."""
+    """Exit status: 0; 1 for a failed check or replay; 2 for bad input. `run` keeps its own."""
     argv = sys.argv[1:] if argv is None else argv
     names = argv[:1] if argv and argv[0] in _COMMANDS else _COMMANDS  # only it is loaded then
     arguments = _parser(names).parse_args(argv)

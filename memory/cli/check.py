@@ -35,17 +35,13 @@ def main(arguments: argparse.Namespace) -> int:
     from memory.report import runs, terminal
 
     if arguments.max_peak is None and not arguments.no_growth and arguments.baseline is None:
-        raise InvalidValueError(
-            "there is nothing to check; give --max-peak, --no-growth or --baseline"
-        )
+        raise InvalidValueError("nothing to check; give --max-peak, --no-growth or --baseline")
     if not re.fullmatch(r"\d+(\.\d+)?%", arguments.tolerance):
         raise InvalidValueError(f"--tolerance must be like 5%, got {arguments.tolerance!r}")
     most = None if arguments.max_peak is None else parse_size(arguments.max_peak, "--max-peak")
     run, changes = trace_input.read_run(arguments.file, arguments), []
     if arguments.no_growth and run.is_summary:
-        raise InvalidValueError(
-            f"--no-growth needs a trace of `run --record`, and {run.name} is a summary"
-        )
+        raise InvalidValueError(f"--no-growth needs a trace, and {run.name} is a summary")
     failures = [f"the run did not end well: {run.failure}"] if run.failure else []
     if most is not None:
         failures += _over(run, most, arguments.place)
@@ -89,4 +85,4 @@ def _above(changes: list[Change], tolerance: float, place: str | None) -> Iterat
         most = each.before * (1 + tolerance) + _JOBS_NOISE * (each.name == JOB)
         if each.kind == "peak" and place in (None, each.name) and each.after > most:
             change = difference(each.before, each.after)
-            yield f"the peak of {each.name} is {format_size(each.after)}, {change} on the baseline's"
+            yield f"the peak of {each.name} is {format_size(each.after)}, {change} on the baseline"

@@ -35,7 +35,7 @@ def main(arguments: argparse.Namespace) -> int:
     console, follower, name = new_console(), Follower(arguments.file), as_text(str(arguments.file))
     try:
         follower.read()
-        if console.is_terminal and not arguments.once and not follower.has_ended:
+        if console.file.isatty() and not arguments.once and not follower.has_ended:
             live = Live(console=console, screen=True, auto_refresh=False)
             with contextlib.suppress(KeyboardInterrupt), live:
                 while not follower.has_ended:

@@ -23,7 +23,7 @@ def register(shell: Any) -> None:
 
     def memory(line: str, cell: str) -> Any:
         """Run the cell, and report its tensors and arrays. Options: --by, --depth and --top."""
-        options = vars(parser.parse_argstring(line))
+        options = dict(vars(parser.parse_argstring(line)))
         for name in ("depth", "top"):  # now, since the cell may take long
             if options[name] is not None and options[name] < 1:
                 raise InvalidValueError(f"--{name} must be at least 1, got {options[name]}")

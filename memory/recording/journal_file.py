@@ -61,9 +61,12 @@ class JournalFile:
         self.size = end - begin
         self.damaged = 0  # parts that have been skipped
 
-    def chunks(self, start: int = 0) -> Iterator[Chunk]:
-        """`start` may be where an earlier chunk ends."""
-        at, end = start or self._begin + HEADER.size, self._begin + self.size
+    def chunks(self) -> Iterator[Chunk]:
+        return self.chunks_from(self._begin + HEADER.size)
+
+    def chunks_from(self, at: int) -> Iterator[Chunk]:
+        """From where an earlier one ends."""
+        end = self._begin + self.size
         while at + _CHUNK.size <= end:
             found = os.pread(self._descriptor, _CHUNK.size, at).ljust(_CHUNK.size, b"\0")
             mark, kind, process, size, length = _CHUNK.unpack(found)

@@ -63,7 +63,7 @@ def _label(process: dict[str, object]) -> str:
 
 
 def _rate(known: list[tuple[int, int]]) -> float:
-    """Bytes a second, if the lowest of these levels, each with its time, has risen in each third."""
+    """Bytes a second, if the lowest of these levels, with their times, has risen in each third."""
     if (third := len(known) // 3) == 0:
         return 0
     lows = [min(part) for part in (known[:third], known[third:-third], known[-third:])]

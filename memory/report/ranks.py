@@ -50,7 +50,7 @@ class Ranks:
         )
         _, ends_alone, grows_alone, deviation = self._oddness(odd)
         if not (ends_alone or grows_alone or deviation > _ALIKE):
-            yield f"The {self._count:,} files are alike: no peak is over {_ALIKE:.0%} from the median."
+            yield f"The {self._count:,} files are alike: their peaks are within {_ALIKE:.0%}."
         else:
             yield f"Of {self._count:,} files, {odd.name} differs most."
             if ends_alone:

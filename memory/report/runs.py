@@ -81,7 +81,7 @@ def _failure(trace: Trace, summaries: list[Row]) -> str | None:
 
 
 def changes(before: Run, after: Run) -> list[Change]:
-    """The peaks, and the parts that differ notably. A summary has no places, roles or lines."""
+    """The peaks, and the parts that differ notably. Only what both files have is compared."""
     least = _LEAST_SHARE * min(
         filter(None, [*before.peaks.values(), *after.peaks.values()]), default=0
     )
@@ -90,12 +90,11 @@ def changes(before: Run, after: Run) -> list[Change]:
         old, new = before.sizes[kind], after.sizes[kind]
         if kind == "line":
             old = _renumbered(old, new)
-        if before.is_summary or after.is_summary or kind == "process":
-            keys = (
-                old.keys() & new.keys() if kind != "process" or not (old and new) else {*old, *new}
-            )
-        else:
-            keys = {*old, *new} - ({("", JOB)} - (old.keys() & new.keys()))
+        keys = {*old, *new}
+        if before.is_summary or after.is_summary:
+            keys = keys if kind == "process" else old.keys() & new.keys()
+        if (JOB in before.peaks) != (JOB in after.peaks):  # a snapshot has no job
+            keys = set() if kind == "process" else keys - {("", JOB)}
         rows = [Change(kind, *key, old.get(key, 0), new.get(key, 0)) for key in sorted(keys)]
         rows.sort(key=lambda row: -abs(row.after - row.before))
         found += [
@@ -116,7 +115,7 @@ def _renumbered(old: _Sizes, new: _Sizes) -> _Sizes:
     """An edit moves the lines below it. So in each function, lines of equal size are paired, then
     those of equal number, and then the rest in their order."""
 
-    def by_function(sizes: _Sizes) -> dict[tuple[str, ...], list[tuple[str, str]]]:
+    def by_function(sizes: _Sizes) -> dict[tuple[str, str, str], list[tuple[str, str]]]:
         found = defaultdict(list)
         matches = [(match, key) for key in sizes if (match := _LINE.fullmatch(key[1]))]
         for match, key in sorted(matches, key=lambda pair: int(pair[0][2])):

@@ -1,5 +1,7 @@
 """A table of text, for the terminal and the page alike."""
 
+from collections.abc import Sequence
+
 import attrs
 
 NUMERIC = (
@@ -14,4 +16,4 @@ class Table:
     """The columns whose headers are in NUMERIC are set to the right."""
 
     header: tuple[str, ...]
-    rows: list[tuple[str, ...]]
+    rows: Sequence[tuple[str, ...]]

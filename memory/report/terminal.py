@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Iterable
 from typing import TextIO
 
@@ -13,7 +14,15 @@ from memory.report.table import NUMERIC, Table
 
 
 def new_console(file: TextIO | None = None) -> Console:
-    console = Console(file=file, markup=False, highlight=False, emoji=False, force_jupyter=False)
+    plain = False if isinstance(file, io.StringIO) else None  # whatever FORCE_COLOR says
+    console = Console(
+        file=file,
+        markup=False,
+        highlight=False,
+        emoji=False,
+        force_jupyter=False,
+        force_terminal=plain,
+    )
     if not console.is_terminal:
         console.width = 200
     return console

@@ -61,7 +61,7 @@ def death(killed: Row) -> str:
 
 
 def estimate(row: Row, nbytes: float) -> str:
-    return "about " * row["estimated"] + format_size(round(nbytes))
+    return ("about " if row["estimated"] else "") + format_size(round(nbytes))
 
 
 def duration(nanoseconds: float) -> str:

@@ -181,7 +181,7 @@ def test_the_next_export_is_plain(place, spoil):
     for tensor in (second, other):
         assert not (tensor.requires_grad or tensor.is_inference())
         tensor.add_(1)
-    assert second.is_shared() == (place.kind == "shared")
+    assert second.is_shared() == (place.kind in ("shared", "disk"))
 
 
 @pytest.mark.parametrize(
@@ -206,7 +206,7 @@ def test_sharing_an_export_moves_its_aliases_and_leaves_the_others_on_the_block(
     shared.share_memory_().fill_(5)
     assert (alias.data_ptr() - shared.data_ptr(), alias[0]) == (8, 5)
     assert (other.data_ptr(), block.tensor(torch.int32).data_ptr()) == (block.ptr + 32, block.ptr)
-    assert (shared.data_ptr() == block.ptr) == (place.kind == "shared")
+    assert (shared.data_ptr() == block.ptr) == (place.kind in ("shared", "disk"))
 
 
 @pytest.mark.parametrize(

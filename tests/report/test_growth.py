@@ -172,3 +172,74 @@ def test_state_that_replaces_older_state_is_no_growth(process, growth):
         process.alloc(MiB + n, user(9)), process.free(block)
         process.free(*[process.alloc(5, user(2)) for _ in range(20)])
     assert growth() == []
+
+
+@pytest.mark.parametrize("epochs", [4, 6, 50])
+def test_a_leak_once_an_epoch_is_found(process, train, growth, epochs):
+    train(20 * epochs, lambda step: step % 20 == 19 and process.alloc(MiB, user(9)), layers=2)
+    (row,) = growth()
+    assert (row["name"], row["bytes"]) == (LEAK, epochs * MiB)
+    assert row["bytes_per_second"] == pytest.approx(MiB / 20, rel=0.15)
+
+
+@pytest.mark.parametrize("epochs", [2, 3, 5])
+def test_a_pile_that_each_epoch_empties_is_no_growth(process, train, growth, epochs):
+    pile = []
+
+    def keep(step):
+        while step % 30 == 0 and pile:
+            process.free(pile.pop())
+        pile.append(process.alloc(MiB, user(9)))
+
+    train(30 * epochs, keep, layers=2)
+    assert growth() == []
+
+
+def test_a_block_that_is_replaced_by_ever_larger_ones_is_found(process, train, growth):
+    held = []
+
+    def concatenate(step):
+        held.append(process.alloc((step + 1) * MiB, user(9)))
+        process.free(*held[:-1])
+        del held[:-1]
+
+    train(40, concatenate)
+    (row,) = growth()
+    assert (row["name"], row["bytes"], row["blocks"]) == (LEAK, 40 * MiB, 1)
+    assert row["bytes_per_second"] == pytest.approx(MiB, rel=0.1)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_block_that_is_replaced_by_ones_of_any_size_is_no_growth(process, train, growth, seed):
+    held, rng = [process.alloc(1, user(9))], random.Random(seed)
+
+    def replace(step):
+        held.append(process.alloc(rng.randrange(64 * MiB), user(9)))
+        process.free(held.pop(0))
+
+    train(rng.choice([12, 40]), replace, layers=2)
+    assert growth() == []
+
+
+def test_a_pause_does_not_hide_a_leak(process, growth):
+    for _ in range(60):
+        process.journal.time += 10**7
+        process.alloc(MiB, user(9))
+    process.journal.time += 10**11
+    process.free(*[process.alloc(8, user(10)) for _ in range(3)])
+    assert [row["name"] for row in growth()] == [LEAK]
+
+
+@pytest.mark.parametrize(("passes", "names"), [(1, []), (12, ["/app/model.py:21 in forward"])])
+@pytest.mark.parametrize("has_embedding", [False, True])
+def test_layers_with_no_names_pile_up_only_over_several_passes(
+    process, growth, passes, names, has_embedding
+):
+    for _ in range(passes):
+        process.free(process.alloc(64, user(1)))
+        if has_embedding:
+            process.free(process.alloc(MiB, ("/app/model.py", 58, "forward"), CALL, user(2)))
+        for _ in range(32):
+            layer = ("/app/model.py", 21, "forward"), CALL, ("/app/model.py", 60, "forward")
+            process.alloc(MiB, *layer, CALL, user(2))
+    assert [row["name"] for row in growth()] == names

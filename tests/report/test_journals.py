@@ -128,7 +128,9 @@ def test_damaged_notes_and_chunks_give_a_warning(capsys, path):
     journal.process().alloc(1)
     path.write_bytes(b"dmchonk".join(journal.save(path).read_bytes().rsplit(b"dmchunk", 1)))
     (cpu,) = run(capsys, "report", path, "--json")
-    assert [text[:14] for text in cpu["warnings"]] == ["1 damaged part", "1 damaged note"]
+    assert cpu["warnings"] == [
+        f"Skipped 1 damaged {what} of the journal." for what in ("part", "note")
+    ]
 
 
 def test_two_ids_with_one_name_are_one_place_and_our_frames_are_dropped(report):
@@ -163,7 +165,7 @@ def test_a_newer_journal_is_refused_with_both_numbers(capsys, path):
 
 def test_a_recording_that_stopped_says_why(report):
     text = report(j.every_kind(), error=errno.ENOSPC)
-    assert text.startswith("The recording stopped early: No space left on device.")
+    assert "\nThe recording stopped early: No space left on device." in text
 
 
 def test_a_finished_file_is_read_from_its_journal(capsys, path, report):
@@ -199,12 +201,12 @@ def test_only_the_largest_workers_are_shown_in_full(report):
         journal.process(f"worker {size}").alloc(size, place="shared")
     text = report(journal)
     assert re.findall(r"(?m)^\w+ in (.*) \(", text) == [
-        "main",
         "worker 90",
         "worker 80",
         "worker 70",
+        "worker 30",
     ]
-    assert "3 more place(s) in 3 process(es), with peaks of up to 30 B." in text
+    assert "3 more places in 3 processes, with peaks of up to 20 B." in text
     assert len(report(journal, "--json", "--place", "shared")) == 6
 
 
@@ -243,7 +245,7 @@ def test_both_versions_tell_the_same_and_a_damaged_chunk_costs_only_itself(repor
         path.write_bytes(data[:at] + b"?" + data[at + 1 :])
         first, _, worker = run(capsys, "report", path, "--json")
         assert (first["peak"], worker["peak"]["bytes"]) == (new[0]["peak"], 300)
-        assert first["warnings"] == ["1 damaged part(s) of the journal were skipped."]
+        assert first["warnings"] == ["Skipped 1 damaged part of the journal."]
 
 
 def test_a_journal_that_unpacks_past_the_limit_is_refused(capsys, path):

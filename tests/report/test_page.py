@@ -9,9 +9,9 @@ import sys
 import numpy as np
 import pytest
 from browser import NoBrowserError, browser, console_errors, open_page, wait_until_drawn
-from helpers import MiB
-from journals import ALLOC, BACKWARD, CALL, FREE, REFUSAL, SEGMENT_MAP, Journal, user
-from selenium.webdriver import ActionChains
+from helpers import MiB, eventually
+from journals import ALLOC, BACKWARD, CALL, CAUSE, FREE, REFUSAL, SEGMENT_MAP, Journal, user
+from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.actions.action_builder import ActionBuilder
 from selenium.webdriver.support.select import Select
 
@@ -116,9 +116,9 @@ class Reader:
         wait_until_drawn(self.driver)
 
 
-def training():
+def training(version=1):
     """Step n takes the seconds from n to n + 1, and keeps 2 MiB. The peak is in the last."""
-    journal = Journal(tick=1000)
+    journal = Journal(tick=1000, version=version)
     trainer, worker = journal.process("trainer"), journal.process("worker")
     trainer.event(SEGMENT_MAP, 1 << 40, 256 * MiB)
     trainer.label(trainer.alloc(40 * MiB, user(1), tags=("model",)), "parameters", "encoder")
@@ -168,15 +168,41 @@ def test_the_first_screen_says_how_the_run_ended_and_what_piles_up(show):
     assert reader.text("#blocks h3") == "/app/train.py:4 in main: 20.00 MiB"
 
 
-def test_a_run_that_ended_is_not_marked_but_its_refusal_is(show):
-    journal = training()
-    trainer = journal.processes[0]
-    trainer.event(REFUSAL, 0, 900 * MiB, trainer.stack(user(6)))
+@pytest.mark.parametrize("status", [0, 1])
+def test_a_refusal_shows_its_cause_and_whether_it_ended_the_run(show, status):
+    journal = training(version=2)
+    trainer, worker = journal.processes
+    worker.alloc(900 * MiB, user(2), place="shared")
+    trainer.event(REFUSAL, 0, 900 * MiB, trainer.stack(user(6), user(7)))
+    trainer.event(CAUSE, 400 * MiB, 2)
+    trainer.note("ending", lines=[], status=status)
     reader = show(journal)
+    first = reader.texts(".finding")[0]
+    assert first.startswith("Ended out of memory 900.00 MiB" if status else "Ended normally")
+    assert reader.text("#view :checked") == "cpu in trainer (pid 100)"
     assert reader.texts("#chart .annotation") == ["refused 900.00 MiB", "peak 120.00 MiB"]
-    assert reader.texts(".finding.alarm") == [
-        "Out of memory 900.00 MiB refused Asked for at /app/train.py:6 in main."
-    ]
+    assert len(reader.texts(".finding.alarm")) == len(reader.texts(".refusal")) == status
+    reader.click(3.3, 80)
+    assert not reader.texts(".refusal")
+    for show_refusal in (lambda: reader.click(9.99, 80), lambda: reader.press("button.finding")):
+        reader.click(3.3, 80)
+        show_refusal()
+        assert ("ended the run" if status else "the program went on") in reader.text(".refusal h3")
+        assert "Cause: the job's limit, 400.00 MiB." in reader.text(".refusal")
+        assert reader.texts(".refusal li") == [f"/app/train.py:{n} in main" for n in (6, 7)]
+
+
+def test_a_killed_worker_is_marked_and_a_fork_counts_only_its_own(show):
+    journal = Journal(version=2)
+    parent, worker = journal.process(), journal.process("worker")
+    parent.alloc(64 * MiB)
+    inherits = {"allocated": 84 * MiB, "inherited": 64 * MiB}
+    journal.sample(90 * MiB, (parent, {"allocated": 64 * MiB}), (worker, inherits))
+    parent.note("death", pid=101, signal=9, time=journal.time)
+    reader = show(journal)
+    assert "worker (pid 101) was ended by SIGKILL" in reader.text(".finding.alarm")
+    assert reader.texts("#job-chart .annotation") == ["SIGKILL: pid 101"]
+    assert max(reader.heights("job-chart")[-1]) == 84
 
 
 def test_each_grouping_divides_the_same_bytes(show):
@@ -184,8 +210,9 @@ def test_each_grouping_divides_the_same_bytes(show):
     mapped = "mapped parameters 16.00 MiB"
     expected = {
         "module": {mapped, "encoder 100.00 MiB", "(no module) 20.00 MiB"},
-        "tag": {"model 40.00 MiB", "(no tag) 80.00 MiB"},
+        "tag": {mapped, "model 40.00 MiB", "(no tag) 80.00 MiB"},
         "line": {
+            mapped,
             "/app/train.py:1 in main 40.00 MiB",
             "/app/train.py:4 in main 20.00 MiB",
             "/app/train.py:5 in main 0 B",
@@ -196,7 +223,10 @@ def test_each_grouping_divides_the_same_bytes(show):
         reader.group_by(grouping)
         assert set(reader.texts("#legend button")) == bands
         *_, top, reserved = reader.heights()
-        assert (max(top), max(reserved)) == (120 + 16 * (mapped in bands), 256)
+        assert (max(top), max(reserved)) == (136, 256)
+        assert reader.text("#legend .total") == "Total 136.00 MiB"
+    totals = [row for row in reader.texts("#report tr") if row.endswith("Total")]
+    assert [row.split()[0] for row in totals[:4]] == ["136.00"] * 4
     reader.group_by("role")
     assert {mapped, "parameters 40.00 MiB"} < set(reader.texts("#legend button"))
     reader.press("#legend button")
@@ -244,6 +274,7 @@ def test_the_charts_zoom_together(show):
         reader.drag(*wanted, chart)
         assert reader.times() == reader.times("job-chart") == pytest.approx(wanted, abs=0.03)
     assert max(reader.heights()[-2]) == 40 + 60 + 4 * 2 + 16
+    assert reader.text("#moment").startswith("At 3.50")
     reader.press("#reset")
     assert (reader.times(), reader.text("#moment")) == (whole, moment)
 
@@ -256,6 +287,76 @@ def test_the_charts_zoom_together(show):
         return reader.times() == whole
 
     assert any(is_reset_by_a_double_click() for _ in range(10))
+
+
+def test_a_zoom_marks_the_steps_and_stays_within_the_run(show):
+    reader = show(training())
+    whole = reader.times()
+    reader.drag(1.5, -0.5)
+    assert reader.times() == pytest.approx([whole[0], 1.5], abs=0.03)
+    assert reader.texts("#chart .annotation") == ["step 1"]
+
+
+def test_the_keyboard_alone_zooms_and_moves(show):
+    reader = show(training())
+    whole, peak = reader.times(), reader.text("#moment")
+
+    def press(*keys):
+        reader.find("#chart").send_keys(*keys)
+        wait_until_drawn(reader.driver)
+        return reader.times(), reader.text("#moment")
+
+    assert press(Keys.LEFT)[1] != peak
+    (first, last), _ = press("+")
+    assert last - first == pytest.approx((whole[1] - whole[0]) / 2)
+    assert press(Keys.SHIFT, Keys.LEFT)[0][0] < first
+    assert press("0") == (whole, peak)
+
+
+def test_a_phone_in_the_dark_can_read_and_tap(show, driver):
+    size = {"height": 800, "deviceScaleFactor": 1, "mobile": False}
+    dark = [{"name": "prefers-color-scheme", "value": "dark"}]
+    driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size | {"width": 390})
+    driver.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": dark})
+    try:
+        reader = show(training())
+        assert driver.execute_script("return document.documentElement.scrollWidth") == 390
+        cells = driver.find_elements("css selector", "#overview td:last-child")
+        assert min(cell.size["width"] for cell in cells) > 150
+        assert (
+            reader.find("body").value_of_css_property("background-color") == "rgba(18, 22, 29, 1)"
+        )
+        reader.find("#chart").location_once_scrolled_into_view  # noqa: B018
+        box = reader.plotted("chart", "querySelector('.nsewdrag').getBoundingClientRect()")
+        point = {"x": box["left"] + 0.33 * box["width"], "y": box["bottom"] - 5}
+        for kind, points in (("touchStart", [point]), ("touchEnd", [])):
+            driver.execute_cdp_cmd(
+                "Input.dispatchTouchEvent", {"type": kind, "touchPoints": points}
+            )
+        assert eventually(lambda: reader.text("#moment").startswith("At 3.1"))
+    finally:
+        driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size | {"width": 1280})
+        driver.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": []})
+
+
+def test_every_tag_can_be_found_and_a_long_path_shows_its_end(show):
+    journal = Journal()
+    process = journal.process()
+    for number in range(25):
+        process.alloc(
+            (number + 1) * MiB, (f"/{'long/' * 30}a.py", number + 1, "f"), tags=(f"t{number}",)
+        )
+    reader = show(journal)
+    reader.group_by("tag")
+    reader.press("#legend button")
+    names = {row.split()[0] for row in reader.texts("#legend button, #blocks .row")}
+    assert names >= {f"t{number}" for number in range(25)}
+    reader.group_by("line")
+    frame, text = (
+        reader.find(f"#legend button:nth-of-type(2) {each}").rect for each in (".name", "bdi")
+    )
+    assert text["x"] < frame["x"] - 100
+    assert text["x"] + text["width"] == pytest.approx(frame["x"] + frame["width"], abs=2)
 
 
 def test_the_jobs_chart_has_each_process_and_the_limit(show):
@@ -292,7 +393,7 @@ def test_many_workers_are_folded(show, monkeypatch):
     assert reader.texts("#job-legend li") == names
     assert max(reader.heights("job-chart")[1]) == 650
     assert reader.texts("#view option")[1:] == [f"cpu in worker (pid {140 - n})" for n in range(4)]
-    assert "36 smaller place(s)" in reader.text("#message")
+    assert "36 smaller places" in reader.text("#message")
 
 
 def test_thinning_keeps_every_spike_and_zooming_shows_more(show, monkeypatch):

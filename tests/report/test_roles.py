@@ -41,12 +41,13 @@ def report(process, tmp_path, capsys):
     [
         ([CALL], "", "activations"),
         ([], "fc", "activations"),
-        ([BACKWARD], "", "other"),
-        ([BACKWARD, CALL], "outer", "other"),
-        ([(f"{TORCH}/autograd/__init__.py", 5, "grad"), CALL], "", "other"),
+        ([BACKWARD], "", "temporaries"),
+        ([BACKWARD, CALL], "outer", "temporaries"),
+        ([(f"{TORCH}/autograd/__init__.py", 5, "grad"), CALL], "", "temporaries"),
         ([CALL, BACKWARD], "", "activations"),
         ([OPTIMIZER, CALL], "", "other"),
         ([CALL, OPTIMIZER], "", "activations"),
+        ([(f"{TORCH}/nn/parallel/distributed.py", 5, "_pre_forward"), CALL], "", "gradients"),
         ([LOADER], "", "batches"),
         ([CALL, LOADER], "", "batches"),
         ([(f"{TORCH}/multiprocessing/reductions.py", 5, "rebuild_storage_fd")], "", "batches"),
@@ -68,13 +69,13 @@ def test_the_order_over_all_places_finds_the_loss_and_a_batchs_copy(process, rol
         ("activations", "cpu", user(3)),
         ("other", "cpu"),
         ("activations", "cuda:0", user(3)),
-        ("other", "cuda:0"),  # backward
+        ("temporaries", "cuda:0"),  # backward
         ("other", "cuda:0", user(4)),
         ("activations", "cuda:0", CALL),
         ("other", "cuda:0", user(5)),
         ("batches", "shared", LOADER),
         ("other", "cuda:0", user(6)),
-        ("other", "cuda:0"),
+        ("temporaries", "cuda:0"),
     ]
     for size, (_, place, *frames) in enumerate(steps, 1):
         process.alloc(size, *frames, place=place)
@@ -83,7 +84,7 @@ def test_the_order_over_all_places_finds_the_loss_and_a_batchs_copy(process, rol
 
 def test_a_step_between_forward_and_backward_means_no_loss(process, roles):
     process.alloc(1, CALL), process.alloc(2, user(1)), process.step(), process.alloc(3, BACKWARD)
-    assert roles() == ["activations", "other", "other"]
+    assert roles() == ["activations", "other", "temporaries"]
 
 
 def test_the_last_label_wins_for_the_block_that_was_live_then(process, roles, report):
@@ -113,7 +114,7 @@ def test_a_snapshots_block_may_label_its_event(capsys, tmp_path):
     assert (cuda["by_role"][0]["name"], cuda["by_module"][0]["name"]) == ("parameters", "fc")
 
 
-def test_mapped_parameters_count_by_role_and_module_alone(process, report):
+def test_mapped_parameters_are_set_apart_in_every_table(process, report):
     process.mapped(1, 7, "gone before")
     process.event(j.UNMAPPED, 1, 7, place=0)
     process.free(process.label(process.alloc(100, user(1)), "parameters", "fc"))
@@ -126,7 +127,19 @@ def test_mapped_parameters_count_by_role_and_module_alone(process, report):
         ("fc", 1100),
         ("embed", 30),
     ]
-    assert "100%        1   parameters (1.01 KiB mapped)" in report()
+    text = " ".join(report().split())
+    assert "100 B 9% 1 parameters (and 1.01 KiB mapped)" in text
+    assert text.count("1.01 KiB 91% mapped parameters 1.10 KiB 100% 1 Total") == 3
+
+
+def test_modules_roll_up_and_tables_are_cut(process, report):
+    for layer in range(12):
+        for part in ("attn", "mlp"):
+            process.alloc(100 + layer, user(1), module=f"h.{layer}.{part}")
+    text = " ".join(report("--by", "module", "--depth", 2, "--top", 2).split())
+    assert (
+        "222 B 9% 2 h.11 220 B 9% 2 h.10 2.04 KiB 83% 20 (10 more) 2.47 KiB 100% 24 Total" in text
+    )
 
 
 def test_mapped_parameters_alone_give_a_cpu_entry(process, report):
@@ -162,10 +175,13 @@ def test_the_owner_is_the_users_own_line(frames, lines):
     assert owner_lines([Frame(*frame) for frame in frames]) == lines
 
 
-def test_a_line_has_one_row_with_the_library_line_that_holds_the_most(process, report):
+def test_a_line_is_split_by_its_libraries_lines_unless_one_holds_most(process, report):
     process.alloc(30, LINEAR, user(1))
     process.alloc(20, LLAMA, user(1)), process.alloc(20, LINEAR, LLAMA, user(1))
     library = "transformers/llama.py:5 in forward"
     (row,) = report("--json")[0]["peak"]["by_line"]
+    assert [(part["bytes"], part["blocks"]) for part in row.pop("libraries")] == [(40, 2), (30, 1)]
     assert row == {"name": OWN, "bytes": 70, "blocks": 3, "library": library}
+    assert f"70 B 100% 3 {OWN} 40 B 57% 2 through {library} 30 B" in " ".join(report().split())
+    process.alloc(500, LLAMA, user(1))
     assert f"{OWN}, through {library}" in report()

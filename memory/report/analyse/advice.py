@@ -22,7 +22,7 @@ _SMALLEST_SPILLED = 1 << 20
 
 
 def advise(trace: Trace, peak: JobSample | None) -> list[Row]:
-    """Each has the `remedy`, the bytes that it `saves`, and the `place`. The largest comes first."""
+    """Each has the `remedy`, the bytes that it `saves` and the `place`. The largest is first."""
     savings: Counter[tuple[str, str]] = Counter()
     wholes: Counter[str] = Counter()
     pids = {each["pid"] for each in peak.processes} if peak else None

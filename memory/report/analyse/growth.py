@@ -147,7 +147,9 @@ class _Lines:
         nbytes = levels(until, sizes)
         for line in set(trend.may_rise(nbytes)) - found.keys():
             rise = trend.find_rise(nbytes[line])
-            is_much = rise and rise.gain >= max(_LEAST_ENLARGEMENT, 0.3 * nbytes[line, rise.last])
+            falls = -np.diff(nbytes[line]).clip(max=0).sum()  # as random sizes have
+            least = max(_LEAST_ENLARGEMENT, 0.3 * nbytes[line, -2], 2 * falls)
+            is_much = rise and rise.gain >= least
             if rise and is_much and len(held := self._last_of_many(line)):
                 found[line] = pile(held, rise, nbytes[line], None)
         return found
@@ -169,5 +171,5 @@ class _Lines:
         kept = own[self._kept[own]]
         # The block before the newest is freed right after that has been made.
         is_replaced = history.died[kept] <= min(self._newest[line] + 4, history.events - 1)
-        last = kept[~is_replaced | (history.born[kept] == self._newest[line])]
+        last: Indices = kept[~is_replaced | (history.born[kept] == self._newest[line])]
         return last if FEWEST_STEPS * len(last) <= len(own) else last[:0]

@@ -58,9 +58,9 @@ def _is_one_pass(history: History, born: Indices, call: tuple[Frame, ...]) -> bo
 
 def _replacing(history: History, blocks: Indices) -> int:
     """How many took the place of an older block of their size, as a step's new state does."""
-    first, last = history.born[blocks].min(), history.born[blocks].max()
+    first, second, last = np.sort(history.born[blocks])[[0, 1, -1]]
     gone = np.sort(
-        history.sizes[(history.born < first) & (history.died > first) & (history.died <= last)]
+        history.sizes[(history.born < first) & (history.died > second) & (history.died <= last)]
     )
     sizes, counts = np.unique(history.sizes[blocks], return_counts=True)
     alike = np.searchsorted(gone, sizes, side="right") - np.searchsorted(gone, sizes)

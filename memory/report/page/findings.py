@@ -13,7 +13,7 @@ _MOST_DEATHS = 2
 
 
 def _tile(tone: str, topic: str, figure: str, detail: str, target: Data | None = None) -> Data:
-    """`target` is what a click shows: a `view`, its last `refusal`, or a `moment` and its `band`."""
+    """`target` is what a click shows: a `view`, its last `refusal`, or a `moment` and `band`."""
     return {"tone": tone, "topic": topic, "figure": figure, "detail": detail, "target": target}
 
 

@@ -56,7 +56,7 @@ class Follower:
             raise FormatError(f"it is a journal of version {journal.version}; use `report` for it")
         if identity != self._file or self._offset > identity[1] + journal.size:
             self._file, self._offset = identity, 0
-        chunks = list(journal.chunks(self._offset))
+        chunks = list(journal.chunks_from(self._offset) if self._offset else journal.chunks())
         if chunks:
             self._offset = chunks[-1].offset + chunks[-1].size
         most = _MOST_SAMPLES if not self.samples else 2

@@ -89,7 +89,7 @@ class NoteReader:
                     pid = _number(kill["pid"])
                     self.deaths[pid] = Death(_number(kill["time"]), pid, 9, True)
             case "death":
-                death = Death(*(_number(note[key]) for key in ("time", "pid", "signal")))
+                death = Death(_number(note["time"]), _number(note["pid"]), _number(note["signal"]))
                 self.deaths.setdefault(death.pid, death)
             case "site":
                 origin = Origin(self._stack(note["frames"]))

@@ -13,9 +13,9 @@ constexpr const char* COLLECTION_HINT =
     " If tensors or arrays are caught in reference cycles, gc.collect() may help.";
 
 constexpr const char* TRACEBACK_HINT =
-    " A notebook keeps the variables of the last error's calls, which "
-    "traceback.clear_frames(sys.last_traceback) frees, and the results of its cells, which "
-    "%reset out frees.";
+    " A notebook holds on to the variables of the calls in its last error. To free them, run a "
+    "cell "
+    "with another error, such as 1/0. %reset out frees the results of earlier cells.";
 
 struct Refusal {
   std::string place, cause, tag, message;

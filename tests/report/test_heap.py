@@ -1,0 +1,93 @@
+"""Growth outside our blocks, in journals that are made up."""
+
+import pytest
+from helpers import MiB
+from journals import Journal, run, user
+
+LEAK = "/app/train.py:9 in main"
+
+
+@pytest.fixture
+def journal():
+    return Journal(version=2)
+
+
+@pytest.fixture
+def report(journal, tmp_path, capsys):
+    return lambda *options: run(capsys, "report", journal.save(tmp_path / "t"), *options)
+
+
+def live(journal, sizes, kind="python", busy=None, written=True):
+    """A sample each second, in which one line holds that many MiB."""
+    process, site = journal.process(), kind and journal.site(kind, user(9))
+    for second, size in enumerate(sizes):
+        journal.time = second * 10**9
+        figures = {"heap": (50 + size * written) * MiB, "sites": {site: size * MiB} if kind else {}}
+        figures |= {"busy": busy(second) * 10**9} if busy else {}
+        journal.sample(figures["heap"], (process, figures))
+
+
+@pytest.mark.parametrize("kind", ["python", "native"])
+@pytest.mark.parametrize("ending", [[], [0]], ids=["kept", "freed"])
+def test_a_line_that_keeps_rising_is_named_as_an_estimate(journal, report, kind, ending):
+    live(journal, [*range(0, 200, 2), *ending], kind)
+    ((row,),) = (each["growth"] for each in report("--json"))
+    assert (row["name"], row["kind"], row["bytes"], row["estimated"]) == (
+        LEAK,
+        kind,
+        198 * MiB,
+        True,
+    )
+    assert row["bytes_per_second"] == pytest.approx(2 * MiB)
+    assert "about 198.00 MiB" in report()
+
+
+def test_what_no_line_explains_is_put_down_to_the_process(journal, report):
+    live(journal, range(100), kind=None)
+    (summary,) = report("--json")
+    assert [(row["name"], row["bytes"]) for row in summary["growth"]] == [("(no line)", 99 * MiB)]
+    assert (summary["pid"], summary["process"]) == (100, "main")
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        [min(n, 70) for n in range(100)],
+        [n % 34 * 4 for n in range(100)],
+        [100 * (n > 80) for n in range(100)],
+        [round(100 - 100 * 0.95**n) for n in range(100)],
+        [n // 25 for n in range(100)],
+    ],
+    ids=["fills", "is emptied", "one jump", "levels off", "tiny"],
+)
+def test_other_shapes_are_no_growth(journal, report, sizes):
+    live(journal, sizes)
+    assert report("--json")[0]["growth"] == []
+
+
+def test_memory_that_is_never_written_is_no_growth(journal, report):
+    live(journal, range(0, 1000, 10), "native", written=False)
+    assert report("--json")[0]["growth"] == []
+
+
+def test_the_clock_stands_still_while_a_process_sleeps(journal, report):
+    live(journal, [min(n, 50) for n in range(100)], busy=lambda second: min(second, 50))
+    assert [row["name"] for row in report("--json")[0]["growth"]] == [LEAK]
+
+
+def test_copied_pages_are_named_with_the_line_that_built_the_data(journal, report):
+    parent, worker = journal.process(), journal.process("loader worker")
+    sites = {journal.site("python", user(9)): 100 * MiB, journal.site("imports"): 300 * MiB}
+    journal.sample(500 * MiB, (parent, {"sites": sites}), (worker, {"copied": 90 * MiB}))
+    summary = report("--json")[-1]
+    (row,) = summary["growth"]
+    assert (summary["pid"], row["kind"], row["name"]) == (101, "copy_on_write", LEAK)
+    assert summary["advice"][0]["remedy"] == "shared_list"
+    assert "a fork copies each page" in report()
+
+
+def test_a_job_with_no_blocks_is_still_reported(journal, report):
+    live(journal, [1])
+    (summary,) = report("--json")
+    assert summary["job"]["peak"]["used"] == 51 * MiB
+    assert "Nothing was allocated" in report()
