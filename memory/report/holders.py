@@ -93,7 +93,7 @@ def _rate(row: Row, unit: str) -> str:
 def _name(row: Row) -> str:
     notes = [row[key] for key in ("role", "module") if row.get(key)]
     if row.get("kind", "blocks") != "blocks":
-        notes.append(words.KINDS.get(row["kind"], row["kind"]))
+        notes.append(words.KINDS[row["kind"]])
     if row.get("mapped"):
         notes.append(f"and {format_size(row['mapped'])} mapped")
     library = f", through {row['library']}" if row.get("library") else ""

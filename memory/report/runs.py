@@ -162,4 +162,4 @@ def difference(before: int, after: int) -> str:
 
 def growth_sentence(row: Row) -> str:
     held = words.estimate(row, row["bytes"])
-    return f"{row['name']} has piled up {held} of {words.KINDS.get(row['kind'], row['kind'])}, on {row['of']}"
+    return f"{row['name']} has piled up {held} of {words.KINDS[row['kind']]}, on {row['of']}"

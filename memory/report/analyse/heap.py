@@ -75,7 +75,7 @@ class _Life:
         sizes: Counter[Site] = Counter()
         for at, detail in enumerate(self._details):
             for site, nbytes in detail.sites.items():
-                if site.kind != "imports":
+                if site.kind in ("python", "native"):
                     levels[site.kind, site.origin.line][at] += min(max(nbytes, 0), 1 << 50)
                     sizes[site] = max(sizes[site], nbytes)
         largest = {(s.kind, s.origin.line): s.origin for s, _ in reversed(sizes.most_common())}

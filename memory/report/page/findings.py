@@ -91,7 +91,7 @@ def growth(summary: Row, target: Data | None) -> Data:
     elif row["kind"] == "copy_on_write":
         detail = f"The data is from {row['name']}. {words.COPIED}"
     else:
-        detail = f"{row['name']} has piled up {held} of {words.KINDS.get(row['kind'], 'memory')}."
+        detail = f"{row['name']} has piled up {held} of {words.KINDS[row['kind']]}."
     if others:
         detail += f" The report below has {len(others):,} more."
     return _tile("warning", "Growth", figure, detail, target)
