@@ -33,14 +33,15 @@ test-cuda: $(VENV)/built $(CUDA_VENV)/base
 
 # The oldest Python gets the oldest torch that we claim, and the others the newest.
 VERSIONS ?= 3.11 3.12 3.13 3.14 3.15
-BY_VERSION := $(addprefix tests/,interface/test_pythons.py interface/test_signals.py \
-	interface/test_handles.py interface/test_exports.py services/test_tags.py services/test_sleep.py \
-	hooks/test_refusals.py recording/test_recording.py recording/test_census.py loader \
-	project/test_patches.py)
+BY_PYTHON := $(addprefix tests/,interface/test_pythons.py interface/test_signals.py \
+	interface/test_handles.py services/test_tags.py hooks/test_refusals.py \
+	recording/test_recording.py recording/test_sampler.py project/test_patches.py)
+BY_TORCH ?= $(addprefix tests/,interface/test_exports.py services/test_sleep.py \
+	recording/test_census.py loader)
 test-versions: $(VENV)/extra-dev
 	failed=0; for version in $(VERSIONS); do \
 		if [ $$version = 3.11 ]; then torch='torch==2.10.*'; else torch=torch; fi; \
-		EXTRA=test-core .ci/other-python $$version "$$torch" -q $(BY_VERSION) $(ARGS) || failed=1; \
+		EXTRA=test-core .ci/other-python $$version "$$torch" -q $(BY_PYTHON) $(BY_TORCH) $(ARGS) || failed=1; \
 	done; exit $$failed
 
 # NumPy's tests of its allocator hooks build an extension, with meson and ninja.

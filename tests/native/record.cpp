@@ -1,8 +1,27 @@
 // src/record/: threads on two places write one ring and one channel, and no event is lost.
+// The sampler's estimate is near the truth, and goes back to 0.
 #include "check.hpp"
 #include "record/capture.hpp"
 #include "record/packing.hpp"
 #include "record/recorder.hpp"
+#include "record/sampler.hpp"
+
+// Threads allocate made-up addresses, and free each other's.
+static void check_sampler(const HeapTable& table) {
+  constexpr u64 THREADS = 4, EACH = 100'000, SIZE = 256;
+  auto address = [](u64 thread, u64 i) { return pointer((thread + 1) << 32 | i * SIZE); };
+  auto held = [&] { return table.sites[int(HeapKind::Native)].bytes.load(); };
+  on_threads(THREADS, [&](unsigned number) {
+    Sampler::Countdown left{0};
+    for (u64 i = 0; i < EACH; ++i)
+      sampler.allocated(HeapKind::Native, left, address(number, i), SIZE);
+  });
+  REQUIRE(distance(held(), THREADS * EACH * SIZE) < THREADS * EACH * SIZE / 10);
+  on_threads(THREADS, [&](unsigned number) {
+    for (u64 i = 0; i < EACH; ++i) sampler.freeing(address((number + 1) % THREADS, i));
+  });
+  REQUIRE(held() == 0);
+}
 
 int main() {
   constexpr u64 THREADS = 6, EACH = 20'000;
@@ -14,6 +33,7 @@ int main() {
   start_ring(&ring);
   ++process.stack_users;
   channels.open(hub, channel);
+  check_sampler(channel.heap);
   u64 counts[16] = {};
   std::string notes;
   std::thread reader([&] {

@@ -91,7 +91,7 @@ def test_the_public_surface_is_as_pinned():
 def test_nothing_else_looks_public(package):
     members = inspect.getmembers(package, lambda value: not inspect.ismodule(value))
     names = {name for name, _ in members if name[0] != "_"}
-    assert names == set(package.__all__)
+    assert names - {"load_ipython_extension"} == set(package.__all__)  # which IPython looks for
 
 
 def test_descriptor_1():
