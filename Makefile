@@ -159,7 +159,7 @@ $(CUDA_VENV)/base: constraints.txt
 	$(PYTHON) -m venv $(CUDA_VENV)
 	grep -v '^torch==' constraints.txt > $@.txt
 	$(CUDA_VENV)/bin/python -m pip install --quiet --no-compile --constraint $@.txt $(CUDA_TORCH) \
-		attrs Cython filelock numpy psutil pytest rich scipy setuptools
+		attrs Cython numpy psutil pytest rich scipy setuptools
 	touch $@
 
 $(VENV)/built: $(VENV)/base pyproject.toml setup.py $(NATIVE)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-_NEEDED = {*sys.stdlib_module_names, "memory", "attr", "attrs", "filelock", "psutil"}
+_NEEDED = {*sys.stdlib_module_names, "memory", "attr", "attrs", "psutil"}
 _THE_PROGRAMS = ("numpy", "torch")  # the library must work on the very ones that it has
 
 

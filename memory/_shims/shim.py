@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import fcntl
 import hashlib
 import os
 import platform
@@ -19,13 +20,14 @@ import torch
 
 from memory import _torch_private
 from memory._errors import BackendError
-from memory._forks import no_fork
+from memory._forks import RLock
 from memory._shims import trusted_files
 from memory._shims.toolkits import tracker_flags
 
 _HERE = Path(__file__).parent
 PREBUILT = _HERE / "built"  # `make dist` fills it
 _AHEAD = "or run `device-memory build-shim` when the image is built"
+_builders: dict[int, RLock] = {}  # keeps threads apart. By pid, so that a fork has a new one.
 
 
 @attrs.frozen
@@ -71,13 +73,11 @@ def build(shim: Shim = ALLOCATOR) -> Path:
     for folder in trusted_files.folders_to_search(path.parent):
         if _is_usable(folder / path.name):
             return folder / path.name
-    with no_fork():
-        import filelock
-
     try:
         own = trusted_files.folder_to_write(path.parent) / path.name
-        # The system lets go of this lock if its holder is killed.
-        with filelock.FileLock(own.with_suffix(".lock")):
+        # The file's lock is this process's, so a fork does not inherit it, and a kill ends it.
+        with _builders.setdefault(os.getpid(), RLock()), own.with_suffix(".lock").open("a") as file:
+            fcntl.lockf(file, fcntl.LOCK_EX)
             if not _is_usable(own):
                 _compile(shim, own)
     except OSError as error:

@@ -133,3 +133,22 @@ def test_a_fork_waits_for_another_threads_first_use(module, use):
         print(os.wait()[1])
     """
     assert child(code, env={"PYTHONWARNINGS": "ignore"}) == "0"
+
+
+def test_no_feature_loads_a_module_that_acts_before_a_fork(tmp_path):
+    """A fork that had waited for its import would run only its handler for afterwards."""
+    code = f"""
+        import os, torch, memory
+        memory.init()
+        register = os.register_at_fork
+        os.register_at_fork = lambda **each: print(each) if "before" in each else register(**each)
+        os.environ.update(DEVICE_MEMORY_CACHE_DIR={str(tmp_path)!r}, CXX="false")
+        try:
+            memory.install()
+        except memory.BackendError:
+            print("tried to compile")
+        with memory.record(stacks=True) as trace:
+            memory.SharedList([1]), memory.usage("cpu")
+        trace.report()
+    """
+    assert child(code) == "tried to compile"
