@@ -46,7 +46,7 @@ def _join_early(jobs: list[tuple[int, ...]]) -> None:
     loader = ExtensionFileLoader("libcore", path)
     try:
         early = loader.create_module(ModuleSpec("libcore", loader, origin=path))
-    except ImportError:  # it was built for another Python
+    except ImportError:  # it was built for another Python, or this is a subinterpreter
         return
     for address in jobs:
         early.join(*address)

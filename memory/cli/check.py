@@ -40,6 +40,8 @@ def main(arguments: argparse.Namespace) -> int:
         raise InvalidValueError(f"--tolerance must be like 5%, got {arguments.tolerance!r}")
     most = None if arguments.max_peak is None else parse_size(arguments.max_peak, "--max-peak")
     run, changes = trace_input.read_run(arguments.file, arguments), []
+    if not run.peaks:
+        raise InvalidValueError(f"{run.name} has no figures to check")
     if arguments.no_growth and run.is_summary:
         raise InvalidValueError(f"--no-growth needs a trace, and {run.name} is a summary")
     failures = [f"the run did not end well: {run.failure}"] if run.failure else []

@@ -57,15 +57,16 @@ def _screen(name: str, follower: Follower, console: Console, height: int) -> Gro
 
     silence = time.time() - follower.written_at
     if follower.has_ended:
-        state = "; ".join(["the run has ended", *follower.ending])
+        state = "; ".join(["the run has ended", *follower.ending]) + ". `report` says what grew."
     elif silence > _SILENCE:
         state = f"nothing written for {words.duration(silence * 1e9)}, so it may have been killed"
     else:
         state = "running"
     container = container_size() if state == "running" else None
+    samples = follower.samples[-1:] if follower.has_ended else follower.samples
     items = (
-        live.screen(follower.samples, container, height - _OTHER_LINES, console.width >= 80)
-        if follower.samples
+        live.screen(samples, container, height - _OTHER_LINES, console.width >= 80)
+        if samples
         else ["It has no figures yet."]
     )
     parts = (Text(each) if isinstance(each, str) else terminal.drawn(each) for each in items)

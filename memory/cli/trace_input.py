@@ -52,6 +52,8 @@ def read_trace(path: Path, arguments: argparse.Namespace) -> Trace:
     except FormatError as error:
         raise FormatError(f"cannot read {path}: {error}") from None
     places = dict.fromkeys(history.place for history in trace.histories)
+    if trace.job and not trace.is_summary:
+        places.setdefault("cpu")  # where memory that is not in blocks is reported
     if arguments.place is not None and arguments.place not in places:
         known = ", ".join(places) or "none"
         raise PlaceError(f"{path} has no {arguments.place!r}; its places are {known}")

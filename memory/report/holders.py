@@ -94,6 +94,8 @@ def _name(row: Row) -> str:
     notes = [row[key] for key in ("role", "module") if row.get(key)]
     if row.get("kind", "blocks") != "blocks":
         notes.append(words.KINDS[row["kind"]])
+    if row.get("kept_at"):
+        notes.append(f"probably kept by {row['kept_at']}")
     if row.get("mapped"):
         notes.append(f"and {format_size(row['mapped'])} mapped")
     library = f", through {row['library']}" if row.get("library") else ""

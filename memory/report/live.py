@@ -39,7 +39,7 @@ def screen(
             room = max(limit - max(sample.used for sample in recent), 0)
             text += f", and at this rate has no room in {words.duration(room / rate * 1e9)}"
         yield f"{text}."
-    else:
+    elif len(recent) >= 3:
         yield "It is not growing steadily."
     if parts := [f"{format_size(n)} {key}" for key, n in now.container.items() if n]:
         yield f"Also in the container: {', '.join(parts).replace('_', ' ')}."

@@ -34,9 +34,10 @@ def test_it_gives_the_room_the_line_that_grows_and_the_time_left(tmp_path, capsy
     assert "300.00 MiB used by 1 process. Room: 200.00 MiB of the 500.00 MiB of its limit." in text
     assert "It grows by 2.00 MiB a second, and at this rate has no room in 100.00 s." in text
     assert r"Python objects from /app/train.py:9 in main, in a \x1b[31m[bold]b (pid 100)" in text
-    text = run(capsys, "top", job(100, 0).save(tmp_path / "t"))
+    assert "not growing" in run(capsys, "top", job(100, 0).save(tmp_path / "t", ended=False))
+    text = run(capsys, "top", job(100, 2).save(tmp_path / "t"))
     assert "the run has ended" in text
-    assert "It is not growing" in text
+    assert "at this rate" not in text
 
 
 def test_it_follows_a_file_that_grows_or_is_replaced_and_keeps_few_samples(tmp_path):

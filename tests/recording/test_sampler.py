@@ -69,7 +69,8 @@ def test_a_native_library_and_arrow_are_seen(record, tmp_path):
     subprocess.run(["cc", "-shared", "-fPIC", source, "-o", tmp_path / "native.so"], check=True)
     pytest.importorskip("pyarrow")
     trace = record("""
-        import ctypes, pyarrow
+        import ctypes, pyarrow, zlib
+        streams = [zlib.compressobj() for _ in range(100)]  # raw
         library = ctypes.CDLL("./native.so")
         library.work(1 << 16, 1024, 1)  # leaked
         library.work(1 << 16, 1024, 0)  # freed
@@ -79,6 +80,7 @@ def test_a_native_library_and_arrow_are_seen(record, tmp_path):
         settle()
     """)
     assert record.most(trace, "leaked") == ("native", pytest.approx(64, rel=0.15))
+    assert record.most(trace, "raw") == ("native", pytest.approx(26, rel=0.25))
     assert record.most(trace, "arrow") == ("native", pytest.approx(40, rel=0.02))
     assert record.held(trace, "freed") == record.held(trace, "dropped") == []
 
@@ -144,3 +146,14 @@ def test_threads_forks_and_tracemalloc_work_and_nothing_is_imported(record):
         assert tracemalloc.get_traced_memory()[0] > 1 << 20
         tracemalloc.stop()
     """)
+
+
+def test_a_subinterpreter_starts_and_a_trace_that_is_cut_off_is_refused(record, tmp_path, capsys):
+    record("""
+        import importlib
+        name = "_interpreters" if sys.version_info >= (3, 13) else "_xxsubinterpreters"
+        interpreters = importlib.import_module(name)
+        interpreters.destroy(interpreters.create())
+    """)
+    (path := tmp_path / "t").write_bytes(path.read_bytes()[:-20])
+    assert "its end is cut off" in run(capsys, "check", path, "--no-growth", status=2)

@@ -91,3 +91,25 @@ def test_a_job_with_no_blocks_is_still_reported(journal, report):
     (summary,) = report("--json")
     assert summary["job"]["peak"]["used"] == 51 * MiB
     assert "Nothing was allocated" in report()
+
+
+def test_the_line_that_keeps_the_objects_is_named_and_a_first_load_is_not(journal, report):
+    process = journal.process()
+    made, kept = journal.site("python", user(9)), journal.site("storage", user(12))
+    for second in range(100):
+        journal.time = second * 10**9
+        sites = {made: second * MiB, kept: second * MiB // 20}
+        journal.sample(0, (process, {"heap": (second + 900 * (second > 2)) * MiB, "sites": sites}))
+    (row,) = report("--json")[0]["growth"]
+    assert (row["name"], row["kept_at"]) == (LEAK, "/app/train.py:12 in main")
+    assert "probably kept by /app/train.py:12" in report()
+
+
+@pytest.mark.parametrize(("name", "findings"), [("PoolWorker", 0), ("loader worker", 3)])
+def test_what_one_task_after_another_builds_is_no_growth(journal, report, name, findings):
+    site = journal.site("python", user(9))
+    for worker in [journal.process(name) for _ in range(3)]:
+        for size in range(50):
+            journal.time += 10**9
+            journal.sample(0, (worker, {"heap": size * MiB, "sites": {site: size * MiB}}))
+    assert sum(len(each["growth"]) for each in report("--json")) == findings

@@ -16,7 +16,6 @@ from memory.report.read.history import History, JobSample, Longs, Mask, Trace
 Row = dict[str, Any]
 _LEAST_SHARE, _LEAST_BYTES = 0.05, 16 << 20
 _PACKING_SAVES = 0.7  # of a list of small objects, which take about three times their pickles
-_WORKER = "loader worker"
 _LAYER = re.compile(r"(?:.*?\.)??\d+(?=\.|$)")  # a path as far as its first number
 _SMALLEST_SPILLED = 1 << 20
 
@@ -105,7 +104,9 @@ def _for_workers(trace: Trace, peak: JobSample) -> int:
     near = [each for each in trace.job if each.details and each.used >= 0.9 * peak.used]
     most = 0
     for sample in near:
-        workers = [each["pid"] for each in sample.processes if each["name"].startswith(_WORKER)]
+        workers = [
+            each["pid"] for each in sample.processes if each["name"].startswith(heap.LOADER_WORKER)
+        ]
         own = sum(sample.details[pid].own for pid in workers if pid in sample.details)
         batches = sum(each["shared"] for each in sample.processes)
         most = max(most, (own + batches) * (len(workers) // 2) // max(len(workers), 1))

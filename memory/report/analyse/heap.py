@@ -6,7 +6,7 @@ explains is put down to the process. A process's clock runs only while it does s
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,10 +18,11 @@ from memory.report.analyse.growth import FEWEST_STEPS
 from memory.report.read.history import Detail, JobSample, Longs, Site, Trace
 
 Row = dict[str, Any]
-NO_LINE = "(no line)"
+NO_LINE, LOADER_WORKER = "(no line)", "loader worker"
+_LEAST_FOR_A_KEEPER = 128 << 10
 _LEAST_FOR_A_LINE, _LEAST_FOR_A_PROCESS = 6 << 20, 16 << 20  # gained in the last two thirds
 _LEAST_COPIED, _LEAST_COPIED_UNEXPLAINED = 24 << 20, 128 << 20
-_SHORTEST_RUN, _LEAVING = 400_000_000, 250_000_000  # nanoseconds
+_SHORTEST_RUN, _SHORT_RUN, _LEAVING = 400_000_000, 3 * 10**9, 250_000_000  # nanoseconds
 
 
 def find(trace: Trace) -> dict[int, list[Row]]:
@@ -36,9 +37,25 @@ def find(trace: Trace) -> dict[int, list[Row]]:
         for pid, samples in lives.items()
         if len(samples) > FEWEST_STEPS
     }
+    _drop_tasks(found, lives, trace.names())
     for pid, row in copied_pages(trace):
         found.setdefault(pid, []).append(row)
     return {pid: rows for pid, rows in found.items() if rows}
+
+
+def _drop_tasks(
+    found: dict[int, list[Row]], lives: dict[int, list[JobSample]], names: dict[int, str]
+) -> None:
+    """What one worker after another builds, and takes along as it ends, does not pile up. A
+    loader's workers are no such case, since an epoch can be of any length."""
+    by_line = defaultdict(list)
+    for pid, rows in found.items():
+        for row in rows if not names[pid].startswith(LOADER_WORKER) else ():
+            by_line[row["name"]].append(pid)
+    for line, pids in by_line.items():
+        if min(lives[pid][-1].time for pid in pids) < max(lives[pid][0].time for pid in pids):
+            for pid in pids:
+                found[pid] = [row for row in found[pid] if row["name"] != line]
 
 
 def _row(kind: str, origin: Origin | None, nbytes: int, estimated: bool) -> Row:
@@ -71,29 +88,38 @@ class _Life:
 
     def growth(self, end_of_job: int) -> Iterator[Row]:
         heap = _longs([each.heap for each in self._details])
-        levels: dict[tuple[str, str], Longs] = defaultdict(lambda: np.zeros(len(heap), np.int64))
-        sizes: Counter[Site] = Counter()
+        sites: dict[Site, Longs] = defaultdict(lambda: np.zeros(len(heap), np.int64))
         for at, detail in enumerate(self._details):
             for site, nbytes in detail.sites.items():
-                if site.kind in ("python", "native"):
-                    levels[site.kind, site.origin.line][at] += min(max(nbytes, 0), 1 << 50)
-                    sizes[site] = max(sizes[site], nbytes)
-        largest = {(s.kind, s.origin.line): s.origin for s, _ in reversed(sizes.most_common())}
+                sites[site][at] = min(max(nbytes, 0), 1 << 50)
+        lines: dict[tuple[str, str], list[Site]] = defaultdict(list)
+        for site in sorted(sites, key=lambda site: -sites[site].max()):
+            if site.kind in ("python", "native"):
+                lines[site.kind, site.origin.line].append(site)
+        rising = [s for s in sites if s.is_storage and self._rise(sites[s], _LEAST_FOR_A_KEEPER)]
+        keeper = max(rising, key=lambda site: sites[site].max(), default=None)
         explained = 0
-        for key, level in levels.items():
-            row = self._finding(level, key[0], largest[key], _LEAST_FOR_A_LINE)
+        for (kind, _), own in lines.items():
+            level = np.sum([sites[site] for site in own], axis=0)
             # Memory that was never written takes no room, and a free may go round the hooks.
-            if row and row["bytes"] <= 2 * heap.max():
-                explained += row["bytes"]
-                yield row
+            if level.max() > 2 * heap.max() or not (found := self._rise(level, _LEAST_FOR_A_LINE)):
+                continue
+            explained += found[1].gain
+            row = _row(kind, own[0].origin, int(level.max()), True) | self._rates(level, *found)
+            is_of_objects = kind == "python" and not own[0].is_storage
+            if keeper and is_of_objects and not any(site in rising for site in own):
+                row["kept_at"] = keeper.origin.line
+            yield row
         # A program that is not Python, such as a compiler, may well grow until its work is done.
         is_there = self._times[-1] >= end_of_job - max(end_of_job // 10, 10**9)
-        if is_there or any(each.sites for each in self._details):
-            row = self._finding(heap, "native", None, _LEAST_FOR_A_PROCESS)
-            if row and row["bytes"] > 2 * explained:
-                yield row | {"bytes": row["bytes"] - explained}
+        found = self._rise(heap, _LEAST_FOR_A_PROCESS) if is_there or sites else None
+        if found and found[1].gain > 2 * explained:
+            # What came before the last two thirds may be set-up, and is taken to be like them.
+            nbytes = min(int(heap.max() - heap[0]), (found[1].gain - explained) * 3 // 2)
+            yield _row("native", None, nbytes, False) | self._rates(heap, *found)
 
-    def _finding(self, level: Longs, kind: str, origin: Origin | None, least: int) -> Row | None:
+    def _rise(self, level: Longs, least: int) -> tuple[Longs, trend.Rise] | None:
+        """The samples that cut the work into slices, and the rise over them."""
         if level.max() < least:
             return None
         # As it leaves, a program stops adding to its pile, and may free it.
@@ -109,13 +135,17 @@ class _Life:
         rise = trend.find_rise(level[at])
         if rise is None or rise.gain < least:
             return None
-        row = _row(kind, origin, int(level[top] - (0 if origin else level[0])), origin is not None)
-        times = self._times[at]
-        if rate := trend.rate(level[at], times, rise):
-            row["bytes_per_second"] = rate * 1e9
-        if self._steps is not None:
-            row["bytes_per_step"] = trend.rate(level[at], np.searchsorted(self._steps, times), rise)
-        return row
+        # With no steps, what begins in a short run's second half is likely its last stage.
+        is_short = self._steps is None and work[end] - work[0] < _SHORT_RUN
+        return None if is_short and rise.began > 0.5 else (at, rise)
+
+    def _rates(self, level: Longs, at: Longs, rise: trend.Rise) -> Row:
+        steps = None if self._steps is None else np.searchsorted(self._steps, self._times[at])
+        per_nanosecond = trend.rate(level[at], self._times[at], rise)
+        return {
+            "bytes_per_second": per_nanosecond and per_nanosecond * 1e9,
+            "bytes_per_step": trend.rate(level[at], steps, rise),
+        }
 
 
 def copied_pages(trace: Trace) -> Iterator[tuple[int, Row]]:

@@ -20,6 +20,7 @@ class Rise(NamedTuple):
     first: int
     last: int
     gain: int  # over the last two thirds
+    began: float  # the share of the run before the first rise
 
 
 def floor_of(levels: Longs) -> Longs:
@@ -56,7 +57,7 @@ def find_rise(levels: Longs) -> Rise | None:
         return None
     # What came before the last two thirds may be set-up.
     first = min(clean[np.searchsorted(clean, start).clip(max=len(clean) - 1)], clean[-2])
-    return Rise(int(first) + 1, int(clean[-1]) + 1, gain)
+    return Rise(int(first) + 1, int(clean[-1]) + 1, gain, at[0] / slices)
 
 
 def rate(levels: Longs, clock: Longs | None, rise: Rise) -> float | None:

@@ -92,6 +92,8 @@ def growth(summary: Row, target: Data | None) -> Data:
         detail = f"The data is from {row['name']}. {words.COPIED}"
     else:
         detail = f"{row['name']} has piled up {held} of {words.KINDS[row['kind']]}."
+    if row.get("kept_at"):
+        detail += f" They are probably kept by {row['kept_at']}."
     if others:
         detail += f" The report below has {len(others):,} more."
     return _tile("warning", "Growth", figure, detail, target)

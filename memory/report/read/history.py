@@ -118,6 +118,7 @@ class Site(NamedTuple):
 
     kind: str  # python, native or imports
     origin: Origin
+    is_storage: bool = False  # Python's large blocks, such as the items of a list
 
 
 class Detail(NamedTuple):

@@ -93,7 +93,9 @@ class NoteReader:
                 self.deaths.setdefault(death.pid, death)
             case "site":
                 origin = Origin(self._stack(note["frames"]))
-                self._sites[str(_number(note["id"]))] = Site(_text(note["kind"]), origin)
+                kind = _text(note["kind"])
+                site = Site("python", origin, True) if kind == "storage" else Site(kind, origin)
+                self._sites[str(_number(note["id"]))] = site
             case "peak":
                 self.peak = job_sample(note)
             case "place":

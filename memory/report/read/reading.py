@@ -17,7 +17,7 @@ from typing import BinaryIO
 
 from memory._errors import FormatError
 from memory.interface.sizes import format_size
-from memory.recording import trace_file
+from memory.recording import journal_file, trace_file
 from memory.report.read import journal, plain_pickle, snapshot, summary_file
 from memory.report.read.history import Trace
 from memory.report.read.snapshot_events import EventReader
@@ -44,6 +44,8 @@ def read(path: Path, most_bytes: int = trace_file.MOST_BYTES) -> Trace:
                 f"it is {what}, which is another format; give a trace from `run --record`, or a "
                 "snapshot from torch.cuda.memory._dump_snapshot"
             )
+        if _contains(file, size, journal_file.MAGIC):
+            raise FormatError("its end is cut off, which has the journal of the whole job")
         may_be_ours = _contains(file, size, trace_file.KEY.encode())
         return _read_pickle(file, size, EventReader(compacts=True, may_be_ours=may_be_ours))
 

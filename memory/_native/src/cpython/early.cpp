@@ -13,8 +13,22 @@ using dm::sampler;
 
 dm::Sampler::Countdown left;
 
-void* seen(void* data, size_t nbytes) {
-  sampler.allocated(dm::HeapKind::Python, left, data, nbytes);
+// Python passes a request above this size on to its raw allocator, which must not count it again.
+constexpr size_t LARGEST_OBJECT = 512;
+
+template <PyMemAllocatorDomain DOMAIN, typename Allocate>
+void* seen(size_t nbytes, Allocate&& allocate) {
+  if (DOMAIN == PYMEM_DOMAIN_RAW) return dm::seen_native(allocate(), nbytes);
+  void* data;
+  if (nbytes <= LARGEST_OBJECT) {
+    sampler.allocated(dm::HeapKind::Python, left, data = allocate(), nbytes);
+    return data;
+  }
+  {
+    dm::Sampler::Unseen unseen;
+    data = allocate();
+  }
+  sampler.allocated(dm::HeapKind::Storage, left, data, nbytes);
   return data;
 }
 
@@ -25,13 +39,15 @@ void wrap_allocator() {
   PyMem_GetAllocator(DOMAIN, &original);
   PyMemAllocatorEx own{
       original.ctx,
-      [](void* context, size_t nbytes) { return seen(original.malloc(context, nbytes), nbytes); },
+      [](void* context, size_t nbytes) {
+        return seen<DOMAIN>(nbytes, [&] { return original.malloc(context, nbytes); });
+      },
       [](void* context, size_t count, size_t each) {
-        return seen(original.calloc(context, count, each), count * each);
+        return seen<DOMAIN>(count * each, [&] { return original.calloc(context, count, each); });
       },
       [](void* context, void* data, size_t nbytes) {
         sampler.freeing(data);
-        return seen(original.realloc(context, data, nbytes), nbytes);
+        return seen<DOMAIN>(nbytes, [&] { return original.realloc(context, data, nbytes); });
       },
       [](void* context, void* data) {
         sampler.freeing(data);
@@ -72,6 +88,7 @@ PyObject* join(PyObject*, PyObject* arguments) try {
 
 PyObject* sample(PyObject*, PyObject*) {
   dm_read_frames();
+  wrap_allocator<PYMEM_DOMAIN_RAW>();
   wrap_allocator<PYMEM_DOMAIN_MEM>();
   wrap_allocator<PYMEM_DOMAIN_OBJ>();
   hook_libraries(nullptr);
@@ -110,4 +127,10 @@ PyModuleDef definition = {
 
 }  // namespace
 
-PyMODINIT_FUNC PyInit_libcore() { return PyModuleDef_Init(&definition); }
+// Each subinterpreter starts anew, and all this is for the process.
+PyMODINIT_FUNC PyInit_libcore() {
+  static std::atomic<bool> is_loaded{false};
+  if (!is_loaded.exchange(true)) return PyModuleDef_Init(&definition);
+  PyErr_SetString(PyExc_ImportError, "this process has joined already");
+  return nullptr;
+}

@@ -109,6 +109,9 @@ DM_SLOW_PATH static void* allocate_or_spill(Pool& pool, u64 nbytes, HookOptions 
   if (placement.in_ram == nbytes) {
     address = try_hook_allocate(pool, nbytes, options, Reach::Source);
     placement.in_ram = 0;
+    // Another thread or process may have been given the same room meanwhile.
+    if (address && placement.site && !spill.has_room(0, Outlook::Brief))
+      hook_free(pointer(std::exchange(address, 0)));
   }
   if (!address) {
     if (u64 spilled = spill.allocate(pool, nbytes, placement, why)) return pointer(spilled);

@@ -187,7 +187,7 @@ u64 Spill::allocate(Pool& pool, u64 nbytes, const Placement& placement, std::str
   std::string where = folder(), line = callers_line();
   u64 size = round_up(nbytes, SYSTEM_PAGE);
   Admission admitted(pool, placement.in_ram);
-  u64 head = admitted ? placement.in_ram : 0;
+  u64 head = admitted && placement.in_ram && has_room(0, Outlook::Brief) ? placement.in_ram : 0;
   u64 address = map_anonymous(size, MAP_NORESERVE, 0, PROT_NONE);
   Large large{{address, address + size}, {address + head, address + size}, pool.ledger, false, {}};
   if (!address || !map_file(where, size - head, address + head, false) ||

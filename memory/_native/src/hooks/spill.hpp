@@ -24,17 +24,19 @@ constexpr const char *FORK_COPIES = "copies for forks", *EVICTED = "blocks moved
 
 // How much a job may use, with a new block in RAM.
 constexpr u64 ceiling_for(Outlook outlook, u64 limit) {
-  if (outlook == Outlook::Brief) return limit - limit / 32;  // small blocks cannot spill
+  // Small blocks cannot spill, and their pages come a granule at a time.
+  u64 for_small = std::max(limit / 32, std::min(8 * GRANULE, limit / 10));
+  if (outlook == Outlook::Brief) return limit - for_small;
   return limit - limit / (outlook == Outlook::Lasting ? 5 : 10);
 }
 
 // Calls `visit(part)` for the parts that are not all zeros, until it gives false.
 template <typename Visit>
 bool for_each_part_with_data(Range bytes, Visit&& visit) {
-  for (Range part; bytes.size(); bytes.from = part.to) {
-    part = {bytes.from, std::min(bytes.from + 256 * KiB, bytes.to)};
-    auto* data = static_cast<const u8*>(pointer(part.from));
-    if ((data[0] || std::memcmp(data, data + 1, part.size() - 1)) && !visit(part)) return false;
+  for (u64 size; (size = std::min(bytes.size(), 256 * KiB)); bytes.from += size) {
+    auto* data = static_cast<const u8*>(pointer(bytes.from));
+    bool has_data = data[0] || std::memcmp(data, data + 1, size - 1);
+    if (has_data && !visit(Range{bytes.from, bytes.from + size})) return false;
   }
   return true;
 }

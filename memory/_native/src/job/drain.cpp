@@ -30,7 +30,7 @@ std::vector<Drain::Load> Drain::take() {
 }
 
 std::vector<Drain::Holding> Drain::heaps() const {
-  constexpr u64 MOST = 16, LEAST_BYTES = MiB;
+  constexpr u64 MOST = 20, LEAST_BYTES = 256 * KiB;
   std::vector<Holding> found;
   for (auto& [row, area] : areas_) {
     if (!area || area->has_left) continue;

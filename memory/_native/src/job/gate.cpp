@@ -140,7 +140,8 @@ class JobGate final : public Gate {
     LinksInUse links;
     Room least;
     // Only a sample shows what a fork shares, and how much of that has been copied since.
-    bool has_forked = sampled_forks_.exchange(process.forks) != process.forks;
+    u32 forks = process.forks;
+    bool has_forked = sampled_forks_ != forks;
     for (auto& link : *links) {
       JobTable& table = link->table();
       u64 limit = table.level(LIMIT);
@@ -152,10 +153,12 @@ class JobGate final : public Gate {
         link->ask(SAMPLE);
         next_sample_ = began + 10 * (seconds_now() - began);
       }
-      u64 used = minus(table.estimate(), minus(table.cached, link->area->counted_cache));
+      u64 claimed = table.claimed();  // before `granted`, into which a claim turns
+      u64 used = minus(claimed + table.estimate(), minus(table.cached, link->area->counted_cache));
       if (minus(limit, used) < minus(least.limit, least.used))
         least = {limit, used, table.shared_with_forks};
     }
+    sampled_forks_ = forks;  // only now, so that no other thread goes by the old figures
     return least;
   }
 

@@ -10,29 +10,29 @@
 
 namespace dm {
 
-static void* seen(void* data, u64 nbytes) {
+void* seen_native(void* data, u64 nbytes) {
   static thread_local Sampler::Countdown left;
   sampler.allocated(HeapKind::Native, left, data, nbytes);
   return data;
 }
 
-static void* own_malloc(size_t nbytes) { return seen(malloc(nbytes), nbytes); }
+static void* own_malloc(size_t nbytes) { return seen_native(malloc(nbytes), nbytes); }
 static void* own_calloc(size_t count, size_t each) {
-  return seen(calloc(count, each), count * each);
+  return seen_native(calloc(count, each), count * each);
 }
 
 static void* own_realloc(void* data, size_t nbytes) {
   sampler.freeing(data);
-  return seen(realloc(data, nbytes), nbytes);
+  return seen_native(realloc(data, nbytes), nbytes);
 }
 
 static void* own_aligned_alloc(size_t alignment, size_t nbytes) {
-  return seen(aligned_alloc(alignment, nbytes), nbytes);
+  return seen_native(aligned_alloc(alignment, nbytes), nbytes);
 }
 
 static int own_posix_memalign(void** data, size_t alignment, size_t nbytes) {
   int error = posix_memalign(data, alignment, nbytes);
-  if (!error) seen(*data, nbytes);
+  if (!error) seen_native(*data, nbytes);
   return error;
 }
 
@@ -93,14 +93,14 @@ Status unseen(Call&& call) {
 
 Status own_allocate(void* pool, Size nbytes, Size alignment, void** data) {
   Status status = unseen([&] { return arrow_allocate(pool, nbytes, alignment, data); });
-  if (!status.failure) seen(*data, nbytes);
+  if (!status.failure) seen_native(*data, nbytes);
   return status;
 }
 
 Status own_reallocate(void* pool, Size before, Size nbytes, Size alignment, void** data) {
   sampler.freeing(*data);
   Status status = unseen([&] { return arrow_reallocate(pool, before, nbytes, alignment, data); });
-  if (!status.failure) seen(*data, nbytes);
+  if (!status.failure) seen_native(*data, nbytes);
   return status;
 }
 

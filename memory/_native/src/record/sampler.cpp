@@ -11,6 +11,7 @@ namespace dm {
 
 alignas(64 * KiB) std::atomic<u8> Sampler::marks_[MARKS];
 static thread_local bool is_unseen;
+constexpr const char* KINDS[] = {"python", "native", "storage"};
 
 Sampler::Unseen::Unseen() : was_unseen(std::exchange(is_unseen, true)) {}
 Sampler::Unseen::~Unseen() { is_unseen = was_unseen; }
@@ -29,7 +30,7 @@ void Sampler::open(HeapTable& table) {
   state.text_bytes = 0;
   state.tables.push_back(&table);
   for (HeapTable* each : state.tables) each->count = 0;
-  for (const char* kind : {"python", "native"})  // for callers that find the table full
+  for (const char* kind : KINDS)  // for callers that find the table full
     site_with(state, site_text(kind, ""));
   pid_ = getpid();
 }
@@ -120,7 +121,7 @@ static std::string describe_caller(HeapKind kind) {
     if (is_users) break;
     file = next(function);
   }
-  return site_text(kind == HeapKind::Python ? "python" : "native", kept);
+  return site_text(KINDS[int(kind)], kept);
 }
 
 u32 Sampler::site_of_caller(State& state, HeapKind kind) {

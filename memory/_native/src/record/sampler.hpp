@@ -15,7 +15,8 @@
 
 namespace dm {
 
-enum class HeapKind : u8 { Python, Native };
+// Storage is the larger part of Python's allocations, such as the items of a list or a dict.
+enum class HeapKind : u8 { Python, Native, Storage };
 
 class Sampler {
  public:
