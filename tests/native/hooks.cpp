@@ -144,6 +144,7 @@ void check_capture(const Capture& capture) {
   std::map<u64, u64> live, last_event;
   for (u64 i = 0, end = 0; i < capture.block_count; ++i) {
     const BlockCopy& b = capture.block(i);
+    if (i && b.pool != capture.block(i - 1).pool) end = 0;  // spilled blocks have their own
     require(b.address >= end && (b.starts_segment || b.address == end), "blocks are apart");
     end = b.address + b.size;
     if (b.charge.nbytes) live[b.address + b.guard] = b.charge.nbytes;

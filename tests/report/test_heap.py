@@ -1,7 +1,9 @@
 """Growth outside our blocks, in journals that are made up."""
 
+import random
+
 import pytest
-from helpers import MiB
+from helpers import SAMPLES, MiB
 from journals import Journal, run, user
 
 LEAK = "/app/train.py:9 in main"
@@ -113,3 +115,37 @@ def test_what_one_task_after_another_builds_is_no_growth(journal, report, name, 
             journal.time += 10**9
             journal.sample(0, (worker, {"heap": size * MiB, "sites": {site: size * MiB}}))
     assert sum(len(each["growth"]) for each in report("--json")) == findings
+
+
+def test_a_stored_journal_keeps_its_sites_and_its_deaths(capsys):
+    summary, *_ = run(capsys, "report", SAMPLES / "journal-2-sampled.gz", "--json")
+    (row,) = summary["growth"]
+    assert (row["kind"], row["name"].rpartition("/")[2]) == ("python", "serve.py:4 in <module>")
+    assert row["bytes"] == pytest.approx(300 * 150_000, rel=0.05)
+    assert ([each["signal"] for each in summary["killed"]], summary["status"]) == (["SIGKILL"], 0)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_figures_in_the_samples_give_a_report(journal, tmp_path, capsys, seed):
+    rng, processes = random.Random(seed), [journal.process(), journal.process("loader worker")]
+    sites = [
+        journal.site(kind, user(9)) for kind in ("python", "storage", "native", "imports", "?")
+    ]
+
+    def figure(usual):
+        return (
+            usual if rng.random() < 0.97 else rng.choice([0, -1, 2**63 - 1, 1 - 2**63, None, 0.5])
+        )
+
+    def figures(size):
+        keys = "heap", "own", "inherited", "copied", "resident", "shared"
+        held = {site: figure(size) for site in sites}
+        return {key: figure(size) for key in keys} | {"busy": figure(journal.time), "sites": held}
+
+    for second in range(40):
+        journal.time = figure(second * 10**9) or 0
+        journal.sample(figure(second * MiB), *((each, figures(second << 22)) for each in processes))
+    path = journal.save(tmp_path / "t", ended=False)
+    assert "The job at its peak" in run(capsys, "report", path, "--html", tmp_path / "p.html")
+    assert "used by 2 processes" in run(capsys, "top", path)
+    assert "the job" in run(capsys, "compare", path, path)
