@@ -135,7 +135,7 @@ def dataset():
 
 
 def in_guest(version, names):
-    """What does not fit is the live bytes, and the interpreter's own, less the whole container."""
+    """What does not fit is the live bytes, less the whole container."""
     from guest import Guest
 
     rows = []
@@ -150,7 +150,7 @@ def in_guest(version, names):
             print(done.stderr, file=sys.stderr)
             is_same = found["result"] == ample and not done.oom_kills
             cells = [version, name, marked("the same" if is_same else found["result"], is_same)]
-            excess = found.get("live", 0) + found.get("interpreter", 0) - size
+            excess = found.get("live", 0) - size
             for phase, way, over, most in (
                 ("fill", "written", excess, 1.25),
                 ("pass", "read", excess, 1.25),
@@ -158,7 +158,7 @@ def in_guest(version, names):
             ):
                 ratio = found[phase][way] / over if phase in found else None
                 cells.append("" if ratio is None else marked(f"{ratio:.3f}", ratio <= most))
-            rows.append([*cells, f"{found.get('interpreter', 0) / MiB:.0f}"])
+            rows.append(cells)
     return rows
 
 
@@ -186,7 +186,7 @@ def main():
     if names := [name for name in wanted if name in CONTAINERS]:
         cells += (table := guests(names))
         traffic = ("Written to fill", "Read in a pass", "Written, of the temporaries")
-        show_table(("cgroup", "Program", "Result", *traffic, "Interpreter, MiB"), table)
+        show_table(("cgroup", "Program", "Result", *traffic), table)
     return any(row.missed for row in rows) or "MISSED" in str(cells)
 
 

@@ -24,9 +24,6 @@ def disk_bytes():
 def phase(name, work):
     if "COUNT_DISK" not in os.environ:
         return work()
-    if name == "fill":
-        status = Path("/proc/self/status").read_text()
-        phases["interpreter"] = 1024 * int(status.split("RssAnon:")[1].split()[0])
     before = disk_bytes()
     result = work()
     phases[name] = dict(zip(("read", "written"), (disk_bytes() - before).tolist(), strict=True))
