@@ -84,7 +84,7 @@ class Recording:
     def _sample_if_due(self) -> Iterator[_Part]:
         """A short run needs samples close together to show a trend, and a long one does not."""
         now = time.monotonic()
-        routine = min(0.05 + (now - self._began) / 200, 2)
+        routine = min(0.05 + (now - self._began) / 60, 2)
         if now - self._sampled_at > (0.04 if self._version != self._watch.version else routine):
             self._version, self._sampled_at = self._watch.version, now
             yield from self._sample(json.loads(self._watch.history()))

@@ -66,9 +66,9 @@ class Sampler {
     u32 text_bytes = 0;
   };
 
-  // How many samples may be at this address, so that most frees need no lock.
+  // How many samples may be near this address, so that most frees need no lock.
   static std::atomic<u8>& mark_of(const void* data) {
-    return marks_[(address_of(data) >> 4 ^ address_of(data) >> 24) % MARKS];
+    return marks_[(address_of(data) >> 8 ^ address_of(data) >> 28) % MARKS];
   }
 
   void sample(HeapKind kind, Countdown& left, void* data, u64 nbytes);
