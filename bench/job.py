@@ -33,6 +33,10 @@ WAYS = {
     "plain": ([PYTHON], []),
     "memray": ([PYTHON, "-m", "memray", "run", "-q", "-f", "-o", "turns.bin"], []),
 }
+# Only so does memray see the objects that we sample.
+WITH_OBJECTS = {
+    "memray with objects": ([*WAYS["memray"][0][:-1], "o.bin", "--trace-python-allocators"], [])
+}
 
 
 def start(*command):
@@ -114,9 +118,9 @@ def roles(rounds):
     )
 
 
-def take_turns(program, rng, turns=8):
+def take_turns(program, rng, ways, turns=8):
     """A process for each way. All but one are stopped, so no thread of one costs another time."""
-    processes, figures = {}, {way: {"seconds": 0} for way in WAYS}
+    processes, figures = {}, {way: {"seconds": 0} for way in ways}
 
     def timed(way, action):
         began = time.perf_counter()
@@ -124,11 +128,11 @@ def take_turns(program, rng, turns=8):
         figures[way]["whole"] = figures[way].get("whole", 0) + time.perf_counter() - began
         return result
 
-    for way, (before, after) in WAYS.items():
+    for way, (before, after) in ways.items():
         process = processes[way] = start(*before, PROGRAM, program, *after)
         timed(way, process.stdout.readline)
         os.killpg(process.pid, signal.SIGSTOP)
-    for way in [way for _ in range(turns) for way in rng.sample(list(WAYS), len(WAYS))]:
+    for way in [way for _ in range(turns) for way in rng.sample(list(ways), len(ways))]:
         os.killpg(processes[way].pid, signal.SIGCONT)
         print(file=processes[way].stdin, flush=True)
         figures[way]["seconds"] += float(timed(way, processes[way].stdout.readline))
@@ -146,12 +150,14 @@ def overhead(rounds):
         ("tiny", "Tiny tensors", 1.5),
         ("objects", "Python objects", 1.25),
     ):
-        done = [take_turns(program, rng) for _ in range(rounds)]
-        runs = {program: {way: [each[way] for each in done] for way in WAYS}}
+        more = WITH_OBJECTS if program == "objects" else {}
+        done = [take_turns(program, rng, WAYS | more) for _ in range(rounds)]
+        runs = {program: {way: [each[way] for each in done] for way in WAYS | more}}
         for above, below, target in [
             ("run", "install", 1.02),
             ("record", "install", most),
             ("record", "memray", 1),
+            *(("record", way, 1) for way in more),
             ("memray", "plain", None),
         ]:
             ratio, whole = (paired(runs, [program], f, above, below) for f in ("seconds", "whole"))

@@ -61,7 +61,9 @@ def memrays(program, folder):
     """It gives no verdict. This takes the program's line that its report of leaks has first."""
     import memray
 
-    options = "-q", "--aggregate", "--follow-fork", "--trace-python-allocators"
+    options = ["-q", "--follow-fork", "--trace-python-allocators"]
+    if not re.search("worker|pool", program.name):  # a fork would leave an empty file
+        options.append("--aggregate")
     command = sys.executable, "-m", "memray", "run", *options, "-o", f"{program.name}.bin"
     call(*command, program.file, program.name, folder=folder)
     sizes = Counter()
