@@ -1,5 +1,6 @@
 """The programs that fit.py starts."""
 
+import gc
 import json
 import os
 import subprocess
@@ -85,6 +86,7 @@ def read(kind):
         "pyarrow, mapped": lambda: in_arrow(count, True),
         "SharedList": lambda: memory.shared_once("rows", lambda: memory.SharedList(records(count))),
     }[kind]()
+    gc.collect()  # or chance decides whether the workers make a full one, and copy torch's objects
     options = {"num_workers": 4, "collate_fn": len, "persistent_workers": True, "shuffle": True}
     loader = torch.utils.data.DataLoader(dataset, 1000, **options)
     assert sum(loader) == count
