@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import sys
+import weakref
 from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -43,11 +44,15 @@ def standard_methods(given: Mapping[str, Any], unasked: bool = False) -> MemoryM
     if "IPython" in sys.modules and hasattr(sys, "ps1"):
         note_notebook()
     _check_folders(options, ("disk_dir", "spill"))
-    # Not read from the arenas: through a pool, that would be a cycle that the collector cannot see.
-    disk_dir = options.disk_dir
-    opened_late = {"shared": _open_shared, "disk": lambda: _open_disk(lambda: disk_dir)}
+
+    def disk_dir() -> str | None:
+        found = own_arenas()
+        return (options if found is None else found.options).disk_dir
+
+    opened_late = {"shared": _open_shared, "disk": lambda: _open_disk(disk_dir)}
     devices = Devices(options.sim_devices, opened_late)
-    arenas: Arenas = Arenas(options, devices)
+    arenas = Arenas(options, devices)
+    own_arenas = weakref.ref(arenas)  # a cycle through a pool would be hidden from the collector
     facade, counters, budgets = Facade(arenas), Counters(arenas), Budgets(arenas)
     features = _Features(facade)
     features.apply_job_options([name for name in JOB_LEVELS if getattr(options, name) is not None])
@@ -64,10 +69,8 @@ def standard_methods(given: Mapping[str, Any], unasked: bool = False) -> MemoryM
     reservations = Reservations(facade, copies)
 
     def configure(**options: Any) -> None:
-        nonlocal disk_dir
         _check_folders(arenas.options.updated(options), options)
         arenas.configure(options, even_in_use=unasked)
-        disk_dir = arenas.options.disk_dir
         features.apply_job_options([name for name in JOB_LEVELS if name in options])
         if "disk_dir" in options:
             devices.forget_info(DISK)

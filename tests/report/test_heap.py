@@ -55,12 +55,13 @@ def test_what_no_line_explains_is_put_down_to_the_process(journal, report):
     "sizes",
     [
         [min(n, 70) for n in range(100)],
+        [min(n, 82) for n in range(100)],
         [n % 34 * 4 for n in range(100)],
         [100 * (n > 80) for n in range(100)],
         [round(100 - 100 * 0.95**n) for n in range(100)],
         [n // 25 for n in range(100)],
     ],
-    ids=["fills", "is emptied", "one jump", "levels off", "tiny"],
+    ids=["fills", "fills late", "is emptied", "one jump", "levels off", "tiny"],
 )
 def test_other_shapes_are_no_growth(journal, report, sizes):
     live(journal, sizes)

@@ -12,6 +12,7 @@ ProcessAccount::ProcessAccount(u32 pid, const ProcessCounters& first, bool inher
   if (!inherits) return;
   // Until a sample, what a fork has inherited counts for its parent.
   then_.anonymous = inheritable_ = now.anonymous;
+  is_new_fork_ = true;
 }
 
 void ProcessAccount::set_area(MemberArea* area) {
@@ -26,6 +27,7 @@ void ProcessAccount::set_area(MemberArea* area) {
   shared_committed_ = area->inherited.committed[SHARED_PAGES];
   // A sample from before it had an area could not tell its pool's pages, so it starts afresh.
   mappings_ = {};
+  is_new_fork_ = true;
   other_change_ = 0;
   if (area->inherited.anonymous) then_.anonymous = area->inherited.anonymous;
   inheritable_ = then_.anonymous;
@@ -78,6 +80,7 @@ bool ProcessAccount::sample() {
                                       [=](Range each) { return each.to <= address; });
     return above != ranges.end() && above->from <= address;
   });
+  is_new_fork_ = false;
   if (!area_) figures.name = process_name(figures.pid);
   if (!found.is_readable) return true;  // another user's, whose counters have to do
   ProcessCounters counters = now;
@@ -144,6 +147,7 @@ void ProcessAccount::estimate() {
   u64 replaced = faulted + minus(granted, changed(0, pool_change)) + changed(0, -growth);
   u64 newly_shared =
       mappings_.is_readable ? minus(now.shared, changed(then_.shared, shared_change)) : 0;
+  if (is_new_fork_) replaced = inheritable_;  // its parent may have let go of all that
   written_doubt = std::min(inheritable_, replaced) + newly_shared;
   promised_doubt = changed(0, pool_change) + mappings_.lazily_freed;
   drift = distance(now.files, then_.files) + distance(now.shared, then_.shared) + written_doubt +

@@ -47,6 +47,7 @@ class ProcessAccount {
   MemberArea* area_ = nullptr;
   const double first_seen_ = seconds_now();
   double read_at_ = first_seen_;
+  bool is_new_fork_ = false;  // what it has inherited still counts for its parent
   Mappings mappings_;
 
   // As of the last sample.
