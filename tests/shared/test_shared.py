@@ -311,7 +311,7 @@ def test_descriptors_and_mappings_do_not_grow_with_the_blocks(peer):
     churn(4)
     assert other(peers.read_all) == [i.to_bytes(4) for i in range(5000)]
     other(peers.drop)
-    assert allocated("shared") == 0
+    assert eventually(lambda: allocated("shared") == 0)  # the housekeeper may be halfway through
 
 
 def test_a_paused_stream_keeps_a_received_block_from_its_owner(peer):
