@@ -62,7 +62,7 @@ def main(arguments: argparse.Namespace) -> int:
         terminal.show(None, runs.tables(changes, arguments.top))
     else:
         peaks = ", ".join(f"{name} {format_size(n)}" for name, n in run.peaks.items())
-        terminal.show(None, [f"Passed. Peaks: {peaks or 'none'}."])
+        terminal.show(None, [f"Passed. Peaks: {peaks}."])
     return int(bool(failures))
 
 

@@ -41,8 +41,7 @@ def screen(
         yield f"{text}."
     elif len(recent) >= 3:
         yield "It is not growing steadily."
-    if parts := [f"{format_size(n)} {key}" for key, n in now.container.items() if n]:
-        yield f"Also in the container: {', '.join(parts).replace('_', ' ')}."
+    yield from words.container(now.container)
     if now.spill and now.spill["current"]:
         yield f"Spilled to files: {format_size(now.spill['current'])}."
     growing = sorted(_growing(recent), reverse=True)[:_MOST_GROWING]

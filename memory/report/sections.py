@@ -136,8 +136,7 @@ def overview(trace: Trace, summaries: list[Row], layout: Layout = _PLAIN) -> Ite
                 for row in holders.shortened(rows, _PARTS, layout.top)
             ],
         )
-    if parts := [f"{format_size(n)} {key}" for key, n in peak["container"].items() if n]:
-        yield f"Also in the container: {', '.join(parts).replace('_', ' ')}."
+    yield from words.container(peak["container"])
     if last != peak:
         yield f"When last seen, {_sample(last)}."
     yield _TERMS

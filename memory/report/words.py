@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from memory.interface.sizes import format_size
 from memory.recording.owners import NO_TAG
 from memory.report.analyse.summary import Row
@@ -58,6 +60,12 @@ def death(killed: Row) -> str:
     return (
         f"{killed['name']} (pid {killed['pid']}) was ended by {how}, {duration(killed['time'])} in."
     )
+
+
+def container(parts: dict[str, int]) -> Iterator[str]:
+    """Nothing, if only the job's processes count."""
+    if sizes := [f"{format_size(nbytes)} {key}" for key, nbytes in parts.items() if nbytes]:
+        yield f"Also in the container: {', '.join(sizes).replace('_', ' ')}."
 
 
 def estimate(row: Row, nbytes: float) -> str:
