@@ -9,6 +9,7 @@ import numpy as np
 from rounds import (
     GLIBC,
     OURS,
+    WARM_BYTES,
     add_arguments,
     console,
     figures,
@@ -150,7 +151,13 @@ def main():
     def measure(workloads):
         allocators = environments(arguments.peers, arguments.conda_prefix)
         return {
-            "runs": run_rounds("workloads.py", workloads, allocators, arguments.rounds),
+            "runs": run_rounds(
+                "workloads.py",
+                workloads,
+                allocators,
+                arguments.rounds,
+                lambda name: WARM_BYTES * (name in MODELS),
+            ),
             "returned": run("workloads.py", "return", OURS, {})["returned"],
         }
 

@@ -38,13 +38,13 @@ def churn(scale):
 
 
 def measure_one(name):
-    from workloads import install_if_asked, resident, warm_free_pages
+    from workloads import install_if_asked, resident, wait_for_warm_pages
 
     def faults():
         return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
     install_if_asked()
-    warm_free_pages(SCALES[name] * 1400 * MiB)
+    wait_for_warm_pages()
     before, start, first = resident("VmRSS"), time.perf_counter(), faults()
     churn(SCALES[name])
     seconds, rss = time.perf_counter() - start, resident("VmHWM") - before
@@ -71,7 +71,13 @@ def main():
     arguments = parser.parse_args()
 
     def measure(names):
-        return run_rounds("churn.py", names, {OURS: {}, GLIBC: {}}, arguments.rounds)
+        return run_rounds(
+            "churn.py",
+            names,
+            {OURS: {}, GLIBC: {}},
+            arguments.rounds,
+            lambda name: SCALES[name] * 1400 * MiB,
+        )
 
     table = list(rows(results_for(parser, arguments, SCALES, measure)))
     print("Targets: no slower than glibc, in no more memory.")

@@ -19,7 +19,7 @@ if any("NumPy's switch off" in argument for argument in sys.argv):
 
 import numpy as np
 import torch
-from workloads import install_if_asked, resident, warm_free_pages
+from workloads import install_if_asked, resident, wait_for_warm_pages
 
 KiB, MiB = 1 << 10, 1 << 20
 PATTERNS = {}
@@ -196,7 +196,7 @@ def _():
 
 if __name__ == "__main__":
     install_if_asked()
-    warm_free_pages()
+    wait_for_warm_pages()
     before, start = resident("VmRSS"), time.perf_counter()
     left = PATTERNS[sys.argv[1]]()
     seconds = time.perf_counter() - start

@@ -8,6 +8,7 @@ from patterns import PATTERNS
 from rounds import (
     GLIBC,
     OURS,
+    WARM_BYTES,
     add_arguments,
     figures,
     marked,
@@ -39,7 +40,9 @@ def main():
     arguments = parser.parse_args()
 
     def measure(names):
-        return run_rounds("patterns.py", names, {OURS: {}, GLIBC: {}}, arguments.rounds)
+        return run_rounds(
+            "patterns.py", names, {OURS: {}, GLIBC: {}}, arguments.rounds, lambda _: WARM_BYTES
+        )
 
     table = list(rows(results_for(parser, arguments, PATTERNS, measure)))
     print("Targets: at most 1.1 times glibc's memory plus 32 MiB, and 1.1 times its time.")

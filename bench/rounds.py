@@ -16,26 +16,38 @@ from rich.table import Table
 from scipy import stats
 
 OURS, GLIBC = "ours", "glibc"
+WARM_BYTES = 2 << 30
 console = Console(width=220, markup=False, highlight=False)
 
 
-def run(script, program, allocator, variables):
-    """The script takes a program's name and --install, and prints one JSON object."""
-    ours = ["--install"] * (allocator == OURS)
-    command = [sys.executable, Path(__file__).with_name(script), program, *ours]
+def run(script, program, allocator, variables, warm=0):
+    """The script takes a program's name and --install, and prints one JSON object.
+
+    A virtual machine returns free pages to its host within seconds, and a fault on one of those
+    costs several times as much. So `warm` bytes are touched here while the script sets itself up,
+    and freed when it says that it is ready.
+    """
+    flags = ["--install"] * (allocator == OURS) + ["--warm"] * bool(warm)
+    command = [sys.executable, Path(__file__).with_name(script), program, *flags]
     tuning = ("LD_PRELOAD", "MALLOC_", "MIMALLOC_", "THP_MEM", "NUMPY_MADVISE")
     clean = {
         name: value
         for name, value in os.environ.items()
         if name == "DEVICE_MEMORY_CACHE_DIR" or not name.startswith((*tuning, "DEVICE_MEMORY_"))
     }
-    result = subprocess.run(command, env=clean | variables, capture_output=True, text=True)
-    if result.returncode or "cannot be preloaded" in result.stderr:
-        sys.exit(f"{program} failed under {allocator}:\n{result.stderr}")
-    return json.loads(result.stdout)
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, env=clean | variables, text=True, **pipes) as child:
+        if warm:
+            pages = np.ones(warm, np.uint8)
+            child.stdout.readline()
+            del pages
+        output, errors = child.communicate()
+    if child.returncode or "cannot be preloaded" in errors:
+        sys.exit(f"{program} failed under {allocator}:\n{errors}")
+    return json.loads(output)
 
 
-def run_rounds(script, programs, allocators, rounds):
+def run_rounds(script, programs, allocators, rounds, warm=lambda program: 0):
     """In a round every allocator runs every program, in shuffled order."""
     rng = random.Random(0)
     plan = [
@@ -49,7 +61,8 @@ def run_rounds(script, programs, allocators, rounds):
     for done, (program, allocator) in enumerate(track(plan, "Running", transient=True)):
         if not console.is_terminal:
             print(f"[{done + 1}/{len(plan)}] {program}: {allocator}", file=sys.stderr)
-        runs[program][allocator].append(run(script, program, allocator, allocators[allocator]))
+        result = run(script, program, allocator, allocators[allocator], warm(program))
+        runs[program][allocator].append(result)
     return runs
 
 

@@ -7,9 +7,7 @@ first step warms up, and is timed apart.
 
 import hashlib
 import json
-import os
 import random
-import subprocess
 import sys
 import time
 import warnings
@@ -167,20 +165,17 @@ def resident(field):
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
 
 
-def warm_free_pages(nbytes=2 << 30):
-    """A virtual machine returns free pages to its host within seconds, and a fault on one of those
-    costs several times as much. So another process touches them first, for every allocator."""
-    touch = f"import numpy; numpy.ones({nbytes}, numpy.uint8)"
-    subprocess.run(
-        [sys.executable, "-c", touch], check=True, env=os.environ | {"NUMPY_MADVISE_HUGEPAGE": "1"}
-    )
+def wait_for_warm_pages():
+    """See `run` in rounds.py."""
+    if "--warm" in sys.argv:
+        print(flush=True)
+        sys.stdin.read()
 
 
 def time_workload(name):
     torch.manual_seed(0)
     step, (first, *rest) = WORKLOADS[name]()
-    if name in MODELS:
-        warm_free_pages()
+    wait_for_warm_pages()
     start = time.perf_counter()
     results = [step(first)]
     warm = time.perf_counter()
