@@ -10,9 +10,9 @@ from IPython.core import magic_arguments
 from IPython.display import display
 
 from memory import _lifecycle
-from memory._errors import InvalidValueError
 from memory.interface import functions as api
 from memory.recording.owners import GROUPINGS
+from memory.report.inline import checked_layout
 
 
 def register(shell: Any) -> None:
@@ -24,9 +24,7 @@ def register(shell: Any) -> None:
     def memory(line: str, cell: str) -> Any:
         """Run the cell, and report its tensors and arrays. Options: --by, --depth and --top."""
         options = dict(vars(parser.parse_argstring(line)))
-        for name in ("depth", "top"):  # now, since the cell may take long
-            if options[name] is not None and options[name] < 1:
-                raise InvalidValueError(f"--{name} must be at least 1, got {options[name]}")
+        checked_layout(**options)  # now, since the cell may take long
         return _run(shell, cell, options)
 
     shell.register_magic_function(memory, "cell")

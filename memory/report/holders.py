@@ -14,7 +14,7 @@ from memory.report.table import Table
 MAPPED = "mapped parameters"
 _TITLES = {"role": "Role", "module": "Module", "tag": "Tag", "line": "Source line"}
 _UNKNOWN = {"role": "other", "module": NO_MODULE, "tag": NO_TAG}
-_MAIN_PART = 0.8  # a line is split by its libraries' lines unless one has this share of it
+MAIN_PART = 0.8  # a line is split by its libraries' lines unless one has this share of it
 
 
 class Layout(NamedTuple):
@@ -41,7 +41,7 @@ def tables(holders: Row, layout: Layout) -> Iterator[Table]:
         lines = []
         for row in shortened(rows, ("bytes", "blocks"), layout.top):
             parts = row.get("libraries", [])
-            if not parts or parts[0]["bytes"] >= _MAIN_PART * row["bytes"]:
+            if not parts or parts[0]["bytes"] >= MAIN_PART * row["bytes"]:
                 lines.append(cells(row["bytes"], row["blocks"], _name(row)))
                 continue
             lines.append(cells(row["bytes"], row["blocks"], row["name"]))

@@ -73,9 +73,7 @@ class Ranks:
 def _kind_of_ending(run: Run) -> str:
     if run.failure is None:
         return "well"
-    return (
-        "memory" if "out of memory" in run.failure or "OOM killer ended" in run.failure else "other"
-    )
+    return "memory" if run.is_out_of_memory else "other"
 
 
 def _growing_lines(run: Run) -> set[str]:

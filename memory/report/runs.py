@@ -27,6 +27,7 @@ class Run(NamedTuple):
     summaries: list[Row]
     sizes: dict[str, _Sizes]  # for each of _TITLES
     failure: str | None  # how it ended, if not well
+    is_out_of_memory: bool  # a refusal has ended it, or the OOM killer one of its processes
     is_summary: bool
 
     @property
@@ -58,7 +59,7 @@ def run_of(name: str, trace: Trace) -> Run:
         nearest = min(trace.job, key=lambda sample: abs(sample.time - peak.time), default=peak)
         for detail in nearest.details.values():
             for site, nbytes in detail.sites.items():
-                if site.kind in words.KINDS and site.origin.frames:
+                if site.kind in ("python", "native") and site.origin.frames:
                     sizes["line"][words.KINDS[site.kind], site.origin.line] += nbytes
     # Of each place, the process that has the most there.
     largest = {each["place"]: each for each in sorted(summaries, key=sections.weight)}
@@ -67,7 +68,9 @@ def run_of(name: str, trace: Trace) -> Run:
         for kind in ("role", "line"):
             for row in summary["peak"][f"by_{kind}"]:
                 sizes[kind][place, row["name"]] = row["bytes"]
-    return Run(as_text(name), summaries, sizes, _failure(trace, summaries), trace.is_summary)
+    failure = _failure(trace, summaries)
+    is_oom = any(map(sections.is_fatal, summaries)) or any(d.by_oom_killer for d in trace.deaths)
+    return Run(as_text(name), summaries, sizes, failure, is_oom, trace.is_summary)
 
 
 def _failure(trace: Trace, summaries: list[Row]) -> str | None:

@@ -233,6 +233,23 @@ def test_each_grouping_divides_the_same_bytes(show):
     assert reader.texts("#blocks .row") == ["embedding 16.00 MiB"]
 
 
+def test_a_call_that_holds_most_is_split_by_its_librarys_lines(show):
+    journal = Journal(tick=SECOND // 10, version=2)
+    process, file = journal.process(), "/env/site-packages/trainer/loop.py"
+    process.alloc(5 * MiB, (file, 1, "load"), user(1))
+    process.alloc(30 * MiB, (file, 2, "build"), user(2))
+    for _ in range(10):
+        process.alloc(3 * MiB, (file, 3, "log"), user(2))
+        process.step()
+    reader = show(journal)
+    reader.group_by("line")
+    assert set(reader.texts("#legend button")) == {
+        "/app/train.py:1 in main 5.00 MiB",
+        "/app/train.py:2 in main, through trainer/loop.py:2 in build 30.00 MiB",
+        "/app/train.py:2 in main, through trainer/loop.py:3 in log 30.00 MiB",
+    }
+
+
 def test_a_role_keeps_its_colour_whatever_other_roles_there_are(show):
     def colour(*roles):
         journal = Journal()

@@ -111,6 +111,25 @@ def test_the_rank_that_differs_leads(trace, capsys, count, odd, others, why):
     assert (files[0], len(files)) == (str(paths[1]), count)
 
 
+def test_among_summaries_the_rank_that_ran_out_of_memory_leads(tmp_path, capsys):
+    plain = json.loads(SUMMARY.read_text())
+    kill = {"time": 5, "pid": 7, "name": "worker"}
+    endings = [
+        {"status": 0},
+        {"signal": "SIGTERM", "used": 3 * plain["used"]},
+        {"status": 1, "oom_kills": [kill]},
+        *[{"status": 0}] * 3,
+    ]
+    paths = [tmp_path / f"rank{n}" for n in range(len(endings))]
+    for path, ending in zip(paths, endings, strict=True):
+        path.write_text(json.dumps(plain | ending))
+    text = " ".join(run(capsys, "report", *paths).split())
+    assert (
+        f"{paths[2]} differs most. It ended differently: the OOM killer ended worker (pid 7)"
+        in text
+    )
+
+
 def test_ranks_that_are_alike_are_said_to_be_and_a_bad_file_is_named(trace, tmp_path, capsys):
     paths = [trace(f"rank{n}", hidden=50 + n % 2) for n in range(20)]
     assert run(capsys, "report", *paths).startswith("The 20 files are alike")

@@ -13,6 +13,7 @@ from memory._native.signals import Ignoring
 from memory._native.watch import Watch
 from memory.job.supervisor import words
 from memory.recording.kept_file import KeptFile
+from memory.recording.owners import signal_name
 
 _PAUSE, _LONGEST_PAUSE = 0.03, 5.0  # seconds between two writes
 
@@ -61,7 +62,7 @@ class Summary:
 
 def is_complete(status: int) -> bool:
     """Python, and many others, clean up after a Ctrl-C and then die of its signal."""
-    return not os.WIFSIGNALED(status) or words.signal_name(os.WTERMSIG(status)) == "SIGINT"
+    return not os.WIFSIGNALED(status) or signal_name(os.WTERMSIG(status)) == "SIGINT"
 
 
 def _summary(history: dict[str, Any], status: int | None) -> dict[str, Any]:
@@ -72,7 +73,7 @@ def _summary(history: dict[str, Any], status: int | None) -> dict[str, Any]:
         "unattributed": words.unattributed(history["peak"]),
         "complete": status is not None and is_complete(status),
         "status": None if status is None or killed else os.WEXITSTATUS(status),
-        "signal": words.signal_name(os.WTERMSIG(status or 0)) if killed else None,
+        "signal": signal_name(os.WTERMSIG(status or 0)) if killed else None,
         "oom_kills": history["kills"],
         "past_soft_limit": history["past_soft_limit"],
         "unjoined": history["unjoined"],

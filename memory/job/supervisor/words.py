@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-import signal
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 from memory.interface.sizes import format_size
-from memory.recording.owners import as_text
+from memory.recording.owners import as_text, signal_name
 from memory.recording.spill_words import describe_spill
 
 Data = dict[str, Any]
@@ -24,10 +23,6 @@ _CONTAINER = {
     "kernel": "the kernel",
     "supervisor": "the supervisor",
 }
-
-
-def signal_name(number: int) -> str:
-    return signal.Signals(number).name if number in list(signal.Signals) else f"signal {number}"
 
 
 def ending(history: Data, status: int, command: int) -> Iterator[str]:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import signal
 from typing import Any
 
+from memory.recording.owners import signal_name
 from memory.report.read.history import Failure, History, Trace
 
 _UNWINDING = 5 * 10**9  # from an error to the last event of a program that dies of it
@@ -29,10 +29,8 @@ def fatal_refusal(trace: Trace, history: History) -> Failure | None:
 
 def deaths(trace: Trace) -> list[dict[str, Any]]:
     names = trace.names() if trace.deaths else {}
-    words = {int(each): each.name for each in signal.Signals}
     return [
-        each._asdict()
-        | {"name": names[each.pid], "signal": words.get(each.signal, f"signal {each.signal}")}
+        each._asdict() | {"name": names[each.pid], "signal": signal_name(each.signal)}
         for each in trace.deaths
         if each.pid in names
     ]

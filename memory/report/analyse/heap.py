@@ -15,7 +15,7 @@ import numpy as np
 from memory.recording.origins import Origin
 from memory.report.analyse import trend
 from memory.report.analyse.growth import FEWEST_STEPS
-from memory.report.read.history import Detail, JobSample, Longs, Site, Trace
+from memory.report.read.history import Detail, JobSample, Longs, Site, Trace, plausible
 
 Row = dict[str, Any]
 NO_LINE, LOADER_WORKER = "(no line)", "loader worker"
@@ -79,15 +79,15 @@ class _Life:
         if self._steps is not None:
             first = min(int(np.searchsorted(times, self._steps[0])), len(times) - 1)
         else:
-            imports = _longs([_of_kind(each, "imports") for each in details])
+            imports = plausible([_of_kind(each, "imports") for each in details])
             first = int(np.argmax(imports >= 0.95 * imports.max()))
-        self._details, self._times = details[first:], _longs(times[first:])
-        busy = np.maximum.accumulate(_longs([each.busy for each in self._details]))
+        self._details, self._times = details[first:], plausible(times[first:])
+        busy = np.maximum.accumulate(plausible([each.busy for each in self._details]))
         changes = np.flatnonzero(np.diff(busy, prepend=-1))
         self._work = np.interp(self._times, self._times[changes], busy[changes])
 
     def growth(self, end_of_job: int) -> Iterator[Row]:
-        heap = _longs([each.heap for each in self._details])
+        heap = plausible([each.heap for each in self._details])
         sites: dict[Site, Longs] = defaultdict(lambda: np.zeros(len(heap), np.int64))
         for at, detail in enumerate(self._details):
             for site, nbytes in detail.sites.items():
@@ -173,8 +173,3 @@ def dataset_of(sample: JobSample) -> tuple[Origin, int] | None:
 
 def _of_kind(detail: Detail, kind: str) -> int:
     return sum(nbytes for site, nbytes in detail.sites.items() if site.kind == kind)
-
-
-def _longs(values: list[int]) -> Longs:
-    """A damaged journal's figures can be anything."""
-    return np.array([min(max(value, 0), 1 << 56) for value in values], np.int64)

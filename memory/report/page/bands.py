@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
+
 import attrs
 import numpy as np
 
+from memory.recording.origins import Origin
 from memory.recording.owners import NO_LINE, NO_MODULE, NO_TAG
-from memory.report.holders import MAPPED
+from memory.report.holders import MAIN_PART, MAPPED
 from memory.report.page.moments import Moments
 from memory.report.page.packing import Data
 from memory.report.read.history import History, Indices, Longs, totals
@@ -30,16 +33,26 @@ class Grouping:
     bands: list[Data]  # from the bottom up: `name`, `sizes` at each moment, and perhaps `kind`
     band_of: Indices  # each origin
     known: float  # the share of the weight that lies in bands with a telling name
-
-    def band_named(self, name: str) -> int:
-        return next((at for at, band in enumerate(self.bands) if band["name"] == name), -1)
+    wanted_band: int | None
 
 
-def group(moments: Moments, weights: Longs, grouping: str, wanted: str | None = None) -> Grouping:
-    """The heaviest groups and the `wanted` one get a band each, and the rest share one."""
+def group(
+    moments: Moments, weights: Longs, grouping: str, pile: tuple[str, str] | None = None
+) -> Grouping:
+    """The heaviest groups get a band each, and the rest share one. So does the group of `pile`,
+    which is a user's line and a library's."""
+    split = _line_to_split(moments.origins, weights) if grouping == "line" else None
+
+    def name_of(name: str, library: str) -> str:
+        return f"{name}, through {library}" if name == split and library else name
+
+    wanted = name_of(*pile) if pile else None
     numbers: dict[str, int] = {}
     group_of = np.array(
-        [numbers.setdefault(origin.name(grouping), len(numbers)) for origin in moments.origins],
+        [
+            numbers.setdefault(name_of(each.name(grouping), each.library), len(numbers))
+            for each in moments.origins
+        ],
         np.int32,
     )
     names, weights = list(numbers), totals(group_of, weights, len(numbers))
@@ -60,7 +73,21 @@ def group(moments: Moments, weights: Longs, grouping: str, wanted: str | None = 
         bands.append({"name": f"({rest:,} more)", "sizes": rows[-1], "kind": "rest"})
     band_of_row = np.argsort([*order, len(own)]).astype(np.int32)
     known = sum(int(weights[number]) for number in own if names[number] != UNKNOWN[grouping])
-    return Grouping(bands, band_of_row[row_of[group_of]], known / max(int(weights.sum()), 1))
+    wanted_band = next((at for at, band in enumerate(bands) if band["name"] == wanted), None)
+    share = known / max(int(weights.sum()), 1)
+    return Grouping(bands, band_of_row[row_of[group_of]], share, wanted_band)
+
+
+def _line_to_split(origins: list[Origin], weights: Longs) -> str | None:
+    """One such as `trainer.train()`, which has most of the weight through several library lines."""
+    parts: dict[str, Counter[str]] = defaultdict(Counter)
+    for origin, weight in zip(origins, weights.tolist(), strict=True):
+        parts[origin.line][origin.library] += weight
+    half = int(weights.sum()) / 2
+    for line, own in parts.items():
+        if own.total() > half and max(own.values()) < MAIN_PART * own.total():
+            return line
+    return None
 
 
 def most_informative(groupings: dict[str, Grouping]) -> str:

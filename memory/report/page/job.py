@@ -8,7 +8,7 @@ import numpy as np
 
 from memory.report.page.moments import NS_PER_US, thinned
 from memory.report.page.packing import Data, pack_within
-from memory.report.read.history import JobSample, Longs
+from memory.report.read.history import JobSample, plausible
 
 _MOST_BANDS, _MOST_SAMPLES, _LEAST_SAMPLES = 6, 20_000, 50
 # A process has its own band with this share of the job's highest sample, or of all its samples.
@@ -17,14 +17,14 @@ _SHARE_OF_PEAK, _SHARE_OF_RUN = 0.2, 0.02
 
 def packed_job(samples: list[JobSample], end: int, nbytes: int) -> str:
     """`end` is in nanoseconds."""
-    times = _longs([sample.time for sample in samples])
-    resident = _longs([_sum(sample, "resident") for sample in samples])
+    times = plausible([sample.time for sample in samples])
+    resident = plausible([_sum(sample, "resident") for sample in samples])
     lines = {
-        "used": _longs([sample.used for sample in samples]),
-        "allocated": _longs(list(map(_allocated, samples))),
+        "used": plausible([sample.used for sample in samples]),
+        "allocated": plausible(list(map(_allocated, samples))),
     }
     if any(sample.limit for sample in samples):
-        lines["limit"] = _longs([sample.limit or 0 for sample in samples])
+        lines["limit"] = plausible([sample.limit or 0 for sample in samples])
     names, folded = _named_processes(samples, int(resident.max()))
 
     def build(most: int) -> Data:
@@ -36,7 +36,7 @@ def packed_job(samples: list[JobSample], end: int, nbytes: int) -> str:
             for process in samples[index].processes:
                 if process["pid"] in sizes:
                     sizes[process["pid"]][column] += process["resident"]
-        bands: list[Data] = [{"name": names[pid], "sizes": _longs(sizes[pid])} for pid in names]
+        bands: list[Data] = [{"name": names[pid], "sizes": plausible(sizes[pid])} for pid in names]
         if folded:
             rest = (resident[kept] - sum(band["sizes"] for band in bands)).clip(0)
             name = f"{folded:,} {'other ' * bool(names)}process{'es' * (folded > 1)}"
@@ -83,8 +83,3 @@ def _allocated(sample: JobSample) -> int:
 
 def _sum(sample: JobSample, part: str) -> int:
     return sum(process[part] for process in sample.processes)
-
-
-def _longs(values: list[int]) -> Longs:
-    """A damaged journal's figures can be negative, and their sums can overflow."""
-    return np.array([min(max(value, 0), 1 << 59) for value in values], np.int64)

@@ -52,8 +52,8 @@ class _View:
         self._layout = layout
         self._history, self._summary, self._clock = history, summary, clock
         self._end = history.events + 1 if clock.times is None else end // NS_PER_US
-        piles = (row["name"] for row in summary["growth"][:1] if row["kind"] == "blocks")
-        self._growing = next(piles, None)
+        piles = (row for row in summary["growth"][:1] if row["kind"] == "blocks")
+        self._growing = next(((row["name"], row.get("library", "")) for row in piles), None)
 
     def chart(self, most: int) -> Data:
         history, clock, chosen = self._history, self._clock, self._refusals()
@@ -132,7 +132,7 @@ class _View:
         tiles = [findings.handled_refusal(summary)] if is_handled else []
         tiles.append(findings.peak(summary, grouping, self._moments.peak))
         target = None
-        if self._growing and (band := lines.band_named(self._growing)) >= 0:
+        if (band := lines.wanted_band) is not None:
             # The pile is freed when a run ends normally, so it is shown at its highest.
             highest = int(lines.bands[band]["sizes"].argmax())
             target = {"grouping": "line", "moment": highest, "band": band}

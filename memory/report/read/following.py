@@ -41,9 +41,7 @@ class Follower:
                 self._read_journal(JournalFile(descriptor, *span), (status.st_ino, span[0]))
             elif summary_file.may_be_one(os.pread(descriptor, 4096, 0)):
                 trace = summary_file.read(os.pread(descriptor, summary_file.MOST_BYTES, 0))
-                self.has_ended = (
-                    trace.status is not None or bool(trace.ending) or not trace.cut_short
-                )
+                self.has_ended = trace.status is not None or not trace.cut_short
                 self.ending = trace.ending
                 self._add(trace.job[-1:])
             else:

@@ -114,9 +114,9 @@ class History:
 
 
 class Site(NamedTuple):
-    """A place in the program that allocates outside our blocks."""
+    """A place in the program that allocates."""
 
-    kind: str  # python, native or imports
+    kind: str  # python, native, imports, or blocks for those of our pools
     origin: Origin
     is_storage: bool = False  # Python's large blocks, such as the items of a list
 
@@ -186,6 +186,11 @@ def empty_history(place: str, pid: int, name: str) -> History:
     none = np.zeros(0, np.int32)
     blocks = np.zeros(0, np.uint64), _no_longs(), none, none, none, none
     return History(place, 0, *blocks, [], pid=pid, name=name)
+
+
+def plausible(values: list[int]) -> Longs:
+    """A damaged journal's figures can be negative, and their sums can overflow."""
+    return np.array([min(max(value, 0), 1 << 56) for value in values], np.int64)
 
 
 def totals(groups: NDArray[np.integer], values: Longs, count: int) -> Longs:

@@ -85,9 +85,7 @@ class NoteReader:
             case "ending":
                 self.ending = [_text(line) for line in note["lines"]]
                 self.status = _number(note["status"]) if "status" in note else None
-                for kill in note.get("oom_kills", ()):
-                    pid = _number(kill["pid"])
-                    self.deaths[pid] = Death(_number(kill["time"]), pid, 9, True)
+                self.deaths |= {each.pid: each for each in oom_kills(note)}
             case "death":
                 death = Death(_number(note["time"]), _number(note["pid"]), _number(note["signal"]))
                 self.deaths.setdefault(death.pid, death)
@@ -125,6 +123,11 @@ class NoteReader:
                 sites[site] = sites.get(site, 0) + _number(nbytes)
         heap, own, inherited, busy, copied = (_number(row[key]) for key in Detail._fields[:-1])
         return Detail(heap, own, inherited, busy, copied, sites)
+
+
+def oom_kills(note: dict[str, Any]) -> list[Death]:
+    kills = note.get("oom_kills") or ()
+    return [Death(_number(each["time"]), _number(each["pid"]), 9, True) for each in kills]
 
 
 def job_sample(note: dict[str, Any]) -> JobSample:

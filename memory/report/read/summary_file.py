@@ -7,8 +7,9 @@ import re
 import signal
 
 from memory._errors import FormatError
+from memory.recording.owners import as_text
 from memory.report.read.history import Trace
-from memory.report.read.journal_notes import job_sample
+from memory.report.read.journal_notes import job_sample, oom_kills
 
 MOST_BYTES = 64 << 20
 _START = re.compile(
@@ -28,11 +29,17 @@ def read(data: bytes) -> Trace:
         )
         trace = Trace([], job=[peak, last], peak=peak, is_summary=True)
         trace.cut_short = not summary.get("complete", True)
-        if name := summary.get("signal"):
-            how = "the OOM killer" if summary.get("oom_kills") else signal.Signals[name].name
-            trace.ending = [f"the command was ended by {how}"]
+        trace.deaths = oom_kills(summary)
+        trace.ending = [
+            f"the OOM killer ended {as_text(each['name'])} (pid {death.pid})"
+            for each, death in zip(summary.get("oom_kills") or (), trace.deaths, strict=True)
+        ]
+        if (name := summary.get("signal")) and not (trace.deaths and name == "SIGKILL"):
+            trace.ending.append(f"the command was ended by {signal.Signals[name].name}")
         if type(status := summary.get("status")) is int:
             trace.status = status
+        elif name:
+            trace.status = -signal.Signals[name]
     except KeyError as error:
         raise FormatError(f"it is JSON, and no summary of ours: {error} is missing") from None
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
