@@ -139,6 +139,15 @@ def dicts_each_request():
         KEPT.extend([{"request": number, "part": part} for part in range(3000)])  # leak
 
 
+def dicts_beside_temporary_ones():
+    """Python hands each dead `options` on to the next line, and no allocator sees that."""
+    for _ in requests():
+        for _ in range(2000):
+            options = {"verbose": False}
+            del options
+            KEPT.append({"seen": True})  # leak
+
+
 def bytes_each_request():
     for _ in requests():
         KEPT.append(b"x" * (400_000 + len(KEPT)))  # leak

@@ -192,6 +192,11 @@ def take_census_now():
         core.census.ask(NULL, True)
 
 
+def name_cell(str file, str name, list lines):
+    """Stacks then have `name` in place of that file, and a line's text after its function."""
+    core.name_cell(encode(file), encode(name), [encode(line) for line in lines])
+
+
 def note_module_change():
     core.census.note_change()
 

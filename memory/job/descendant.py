@@ -60,9 +60,10 @@ def join() -> Callable[[], None] | None:
 
 def _record() -> None:
     with no_fork():
-        from memory.recording import labelling, traces
+        from memory.recording import cells, labelling, traces
 
     traces.warn_if_stacks_are_empty()
+    cells.follow()
     native.record_with_stacks()
     if facade := standard_facade():
         labelling.start(_record, facade.arenas.get(CPU).ledger)

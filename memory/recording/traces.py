@@ -53,7 +53,7 @@ class _Moment:
         }
 
     def _owner(self, key: tuple[int, int]) -> dict[str, Any]:
-        return cells.with_cell_names(owner_of(*self.capture.owner(*key)))
+        return owner_of(*self.capture.owner(*key))
 
 
 class _Findings:
@@ -155,6 +155,7 @@ class Recording(Scope["Recording"]):
             undo.add(self._finish)
             self._ring = ring
             if self._stacks:
+                cells.follow()
                 labelling.start(self, self._arenas.get(CPU).ledger)
         return self
 

@@ -74,14 +74,16 @@ def _rate(known: list[tuple[int, int]]) -> float:
 def _growing(samples: list[JobSample]) -> Iterable[tuple[float, str]]:
     rows = [({row["pid"]: row for row in each.processes}, each.time) for each in samples]
     for process in samples[-1].processes:
-        pid, label, explained = process["pid"], _label(process), 0.0
+        pid, label = process["pid"], _label(process)
+        explained = dict.fromkeys(_GROWING, 0.0)
         details = [(each.details[pid], each.time) for each in samples if pid in each.details]
         for site in details[-1][0].sites if details else ():
             rate = _rate([(detail.sites.get(site, 0), time) for detail, time in details])
             if rate and site.kind in words.KINDS and site.origin.frames:
-                explained += rate
+                for part in ("pool", "shared") if site.kind == "blocks" else ("other",):
+                    explained[part] += rate
                 yield rate, f"{words.KINDS[site.kind]} from {site.origin.line}, in {label}"
         for part, name in _GROWING.items():
             rate = _rate([(each[pid][part], time) for each, time in rows if pid in each])
-            if rate > (2 * explained if part == "other" else 0):
+            if rate > 2 * explained[part]:
                 yield rate, f"{name} in {label}"

@@ -11,10 +11,11 @@ from journals import Journal, run, user
 from memory.report.read.following import Follower
 
 GROWING = """
-import os, time
-kept = []
+import numpy, os, time
+kept, arrays = [], []
 while not os.path.exists("stop"):
     kept.append(b"x" * (500_000 * (len(kept) < 1500)))
+    arrays.append(numpy.ones(300_000 * (len(kept) < 1500), "u1"))
     time.sleep(0.05)
 """
 
@@ -55,7 +56,10 @@ def test_other_files_are_refused(capsys):
 
 @pytest.mark.parametrize(
     ("option", "width", "grows"),
-    [("--record", 100, "Python objects from grow.py:5"), ("--summary", 60, "other memory in")],
+    [
+        ("--record", 100, ["Python objects from grow.py:5", "arrays from grow.py:6"]),
+        ("--summary", 60, ["other memory in", "arrays in"]),
+    ],
 )
 def test_in_a_terminal(tmp_path, option, width, grows):
     needs_program(not shutil.which("tmux") and "needs tmux")
@@ -78,7 +82,7 @@ def test_in_a_terminal(tmp_path, option, width, grows):
             top = f"{shlex.quote(COMMAND)} top file; echo status $?"
             script = f"unset COLUMNS LINES; trap : INT; {top}; read x; clear; {top} again; read x"
             tmux("new-session", "-d", "-x", str(width), "-y", "30", "sh", "-c", script)
-            shows("file: running", "of the 2.00 GiB", grows, "It grows by", "grow.py (pid")
+            shows("file: running", "of the 2.00 GiB", *grows, "It grows by", "grow.py (pid")
             tmux("send-keys", "C-c")
             shows("status 0")
             tmux("send-keys", "Enter")

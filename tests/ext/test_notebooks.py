@@ -1,19 +1,22 @@
 """`%%memory` and `Trace.report()`, in a real kernel."""
 
+import contextlib
 import sys
 
+import journals
 import pytest
+from helpers import COMMAND
 from jupyter_client.manager import KernelManager
 
 import memory
+from memory.report.read import reading
 
 
-@pytest.fixture(scope="module")
-def cell(tmp_path_factory):
-    """Runs one, and gives its outputs by their types."""
-    folder = tmp_path_factory.mktemp("kernel")
+@contextlib.contextmanager
+def kernel(folder, *launcher):
+    """Gives a function that runs a cell, and gives its outputs by their types."""
     manager = KernelManager(transport="ipc", ip=str(folder / "k"))
-    manager.kernel_spec.argv[0] = sys.executable
+    manager.kernel_spec.argv[:1] = *launcher, sys.executable
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("IPYTHONDIR", str(folder))
         manager.start_kernel(cwd=folder)
@@ -31,11 +34,34 @@ def cell(tmp_path_factory):
     try:
         client.start_channels()
         client.wait_for_ready(180)
-        assert "error" not in run("%load_ext memory\nimport memory, numpy, torch")
         yield run
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)
+
+
+@pytest.fixture(scope="module")
+def cell(tmp_path_factory):
+    with kernel(tmp_path_factory.mktemp("kernel")) as run:
+        assert "error" not in run("%load_ext memory\nimport memory, numpy, torch")
+        yield run
+
+
+def test_a_recorded_kernel_names_its_cells_and_only_the_lines_that_allocate(tmp_path, capsys):
+    with kernel(tmp_path, COMMAND, "run", "--record", "t") as run:
+        run("def load():\n    return numpy.ones(1 << 20)")
+        run("import numpy")
+        run("token = 'secret'\nkept = load(), numpy.ones(1 << 21)\ntext = 'é' * len(kept[0])")
+        run("import time; time.sleep(1)")
+    (row,) = journals.run(capsys, "report", tmp_path / "t", "--json")
+    assert [each["name"] for each in row["peak"]["by_line"][:2]] == [
+        "Cell In[3]:2 in <module>: kept = load(), numpy.ones(1 << 21)",
+        "Cell In[1]:2 in load: return numpy.ones(1 << 20)",
+    ]
+    trace = reading.read(tmp_path / "t")
+    lines = {site.origin.line for detail in trace.job[-1].details.values() for site in detail.sites}
+    assert "Cell In[3]:3 in <module>: text = 'é' * len(kept[0])" in lines
+    assert "secret" not in str([each.frames for each in trace.histories[0].origins])
 
 
 def test_the_magic_names_cells_and_their_text_and_keeps_the_cells_result(cell):

@@ -64,6 +64,22 @@ def test_small_and_large_objects_are_estimated_and_their_frees_seen(record):
     assert sum(last.sites.values()) < 55 * MiB
 
 
+def test_each_lines_blocks_are_counted_in_full(record):
+    trace = record("""
+        import numpy
+        kept = [numpy.ones(100_000, "u1") for _ in range(100)]  # kept
+        for _ in range(100):
+            numpy.ones(1 << 20, "u1")  # passing
+        settle()
+        del kept[10:]
+        settle()
+        os._exit(0)
+    """)
+    assert record.most(trace, "kept") == ("blocks", 10**7 / MiB)
+    assert record.held(trace, "kept")[-1][1:] == ("blocks", 10**6 / MiB)
+    assert all(size <= 1 for _, kind, size in record.held(trace, "passing") if kind == "blocks")
+
+
 def test_a_native_library_and_arrow_are_seen(record, tmp_path):
     source = ROOT / "bench/corpus/native.c"
     subprocess.run(["cc", "-shared", "-fPIC", source, "-o", tmp_path / "native.so"], check=True)

@@ -10,6 +10,9 @@ from memory._native.cpp.pool cimport *
 
 ctypedef const void* Opaque
 
+cdef extern from "record/cells.hpp" namespace "dm":
+    void name_cell(string file, string name, vector[string] lines) except +
+
 cdef extern from "record/capture.hpp":
     pass
 

@@ -11,6 +11,7 @@
 
 #include "pool/process.hpp"
 #include "record/caller.hpp"
+#include "record/cells.hpp"
 
 #if DM_KNOWN_PYTHON
 
@@ -103,9 +104,15 @@ int line_of(PyCodeObject* code, int instruction) {
 
 void write_frames(std::string& out) {
   for_each_frame([&](_PyInterpreterFrame* frame, PyCodeObject* code) {
+    u64 start = out.size();
     append_utf8(out, code->co_filename);
-    out.append(std::to_string(line_of(code, _PyInterpreterFrame_LASTI(frame)))).push_back('\0');
+    const dm::Cell* cell = dm::find_cell(out.c_str() + start);
+    if (cell) out.replace(start, out.size() - start - 1, cell->name);
+    int line = line_of(code, _PyInterpreterFrame_LASTI(frame));
+    out.append(std::to_string(line)).push_back('\0');
     append_utf8(out, code->co_name);
+    if (cell && u64(line - 1) < cell->lines.size())
+      out.insert(out.size() - 1, ": " + cell->lines[line - 1]);
   });
 }
 

@@ -3,6 +3,7 @@
 #include "os/disk.hpp"
 #include "os/text.hpp"
 #include "pool/allocate.hpp"
+#include "pool/frames.hpp"
 
 namespace dm {
 
@@ -155,14 +156,11 @@ std::string Spill::callers_line() {
     std::lock_guard<std::mutex> held(mutex_);
     own_code = own_code_;
   }
-  for (const char* at = frames.c_str(); at < frames.c_str() + frames.size();) {
-    std::string file = at, line = at += file.size() + 1, function = at += line.size() + 1;
-    at += function.size() + 1;
-    bool is_library = !file.rfind(own_code, 0);
-    for (const char* mark : {"-packages/", "/lib/python3", "<frozen "})
-      is_library |= file.find(mark) != file.npos;
+  for (const Frame& frame : split_frames(frames)) {
+    std::string file = frame.file;
+    bool is_library = frame.seems_installed() || !file.rfind(own_code, 0);
     if (found.empty() || !is_library)
-      found = file.substr(minus(file.size(), 200)) + ":" + line + " in " + function;
+      found = file.substr(minus(file.size(), 200)) + ":" + frame.line + " in " + frame.function;
     if (!is_library) break;
   }
   return found.empty() ? "(no Python line)" : found;

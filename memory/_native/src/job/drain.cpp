@@ -30,21 +30,25 @@ std::vector<Drain::Load> Drain::take() {
 }
 
 std::vector<Drain::Holding> Drain::heaps() const {
-  constexpr u64 MOST = 20, LEAST_BYTES = 256 * KiB;
+  constexpr std::int64_t MOST = 20, MOST_OF_BLOCKS = 10, LEAST_BYTES = 256 * KiB;
   std::vector<Holding> found;
   for (auto& [row, area] : areas_) {
     if (!area || area->has_left) continue;
     const HeapTable& table = area.channel().heap;
     std::vector<std::pair<u64, u32>> sizes;
+    // A site falls below 0 if it frees blocks from before the table.
     for (u32 i = 0; i < std::min<u32>(table.count, HeapTable::SITES); ++i)
-      if (u64 bytes = table.sites[i].bytes; bytes >= LEAST_BYTES) sizes.emplace_back(bytes, i);
+      if (std::int64_t bytes = table.sites[i].bytes; bytes >= LEAST_BYTES)
+        sizes.emplace_back(bytes, i);
     std::sort(sizes.rbegin(), sizes.rend());
-    sizes.resize(std::min(sizes.size(), MOST));
-    for (auto [bytes, i] : sizes)
-      if (u64 start = table.sites[i].start, length = table.sites[i].length;
-          start + length <= HeapTable::TEXT_BYTES)
+    std::int64_t room = MOST, room_for_blocks = MOST_OF_BLOCKS;
+    for (auto [bytes, i] : sizes) {
+      u64 start = table.sites[i].start, length = table.sites[i].length;
+      bool has_room = (table.sites[i].is_of_blocks ? room_for_blocks : room)-- > 0;
+      if (has_room && start + length <= HeapTable::TEXT_BYTES)
         found.push_back(
             {area->pid ? area->pid : area->inner_pid, {table.text + start, length}, bytes});
+    }
   }
   return found;
 }

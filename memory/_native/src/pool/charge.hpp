@@ -35,11 +35,13 @@ struct Stack : Garbage, Noted {
   // by NUL.
   std::string text;
   std::atomic<u64> references{1};
+  mutable u32 site = 0;  // in the heap's table, once it has been noted
 
   const char* module() const { return text.c_str(); }
   const char* role() const { return std::strchr(module(), 0) + 1; }
-  const char* frames() const { return std::strchr(role(), 0) + 1; }
-  const char* end() const { return text.c_str() + text.size(); }
+  std::string_view frames() const {
+    return std::string_view(text).substr(std::strchr(role(), 0) + 1 - module());
+  }
 
   bool drop_unless_last() {
     for (u64 count = references.load(std::memory_order_relaxed); count > 1;)

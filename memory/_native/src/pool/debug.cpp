@@ -1,6 +1,7 @@
 #include "pool/debug.hpp"
 
 #include "os/fork.hpp"
+#include "pool/frames.hpp"
 
 namespace dm {
 
@@ -90,10 +91,10 @@ void Debugger::report(const Block* b, const char* what, long long offset) try {
   std::string text = std::string(what) + " at offset " + std::to_string(offset) + " of a " +
                      std::to_string(charge.nbytes) + "-byte block on " + b->pool->ledger->name +
                      ", allocated at (innermost call first):";
-  const char* separators[] = {"\n  ", ":", " in "};
-  const char* at = charge.stack ? charge.stack->frames() : nullptr;
-  for (int field = 0; at && at < charge.stack->end() && field < 3 * 12; at = std::strchr(at, 0) + 1)
-    text.append(separators[field++ % 3]).append(at);
+  std::vector<Frame> frames = split_frames(charge.stack ? charge.stack->frames() : "");
+  frames.resize(std::min<u64>(frames.size(), 12));
+  for (auto [file, line, function] : frames)
+    text += std::string("\n  ") + file + ":" + line + " in " + function;
   std::fprintf(stderr, "device-memory: %s\n", text.c_str());
   if (faults_.size() < 100) faults_.push_back(text);
 } catch (const std::bad_alloc&) {

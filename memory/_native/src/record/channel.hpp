@@ -28,19 +28,26 @@ struct ChannelHub {
   }
 };
 
-// The estimated live bytes of each place in the program that allocates outside our pools. The
-// process keeps them current, and the supervisor reads them when it likes.
+// The live bytes of each place in the program that allocates, which outside our pools are
+// estimates. The process keeps them current, and the supervisor reads them when it likes.
 struct HeapTable {
   static constexpr u32 SITES = 4 * KiB, TEXT_BYTES = 512 * KiB;
 
   struct Site {
     std::atomic<u64> bytes;
     u32 start, length;  // in `text`: its kind and frames, as a JSON object
+    bool is_of_blocks;
   };
 
   std::atomic<u32> count;
   Site sites[SITES];
   char text[TEXT_BYTES];
+
+  // For a site that no other thread is changing.
+  void add_alone(u32 site, u64 nbytes) {
+    std::atomic<u64>& bytes = sites[site].bytes;
+    bytes.store(bytes.load(std::memory_order_relaxed) + nbytes, std::memory_order_relaxed);
+  }
 };
 
 struct Channel {

@@ -4,6 +4,7 @@
 
 #include "os/fork.hpp"
 #include "os/text.hpp"
+#include "pool/frames.hpp"
 #include "record/sampler.hpp"
 #include "record/stacks.hpp"
 
@@ -36,8 +37,12 @@ void ChannelWriter::push(Lock& lock, const Event& event) {
   const auto& [action, place, address, stream, time_ns, charge] = event;
   u32 stack = charge.stack ? charge.stack->id : 0;
   if (action <= Action::FreeCompleted && stack && stack <= last_old_stack_) return;
+  bool is_gone = action == Action::Free || action == Action::FreeCompleted;
+  bool counts = (action == Action::Alloc || is_gone) && stack && charge.stack->noted_in == epoch_;
   for (int i = 0; i < count_; ++i) {
     Channel& channel = *outlets_[i].channel;
+    if (counts)
+      channel.heap.add_alone(charge.stack->site, is_gone ? -charge.nbytes : charge.nbytes);
     u64 written = channel.events_written.load(std::memory_order_relaxed);
     u64 unread = written - channel.events_read.load(std::memory_order_acquire);
     if (unread == Channel::EVENTS / 4 || unread >= Channel::EVENTS / 2) Wait::queue(lock);
@@ -122,15 +127,8 @@ static std::string describe(const TagSet& set) {
 }
 
 static std::string describe(const Stack& stack) {
-  std::string frames;
-  int field = 0;
-  for (const char* at = stack.frames(); at < stack.end(); at = std::strchr(at, 0) + 1, ++field) {
-    if (field % 3 == 0) frames += (field ? ",[" : "[") + json_string(at);
-    if (field % 3 == 1) frames.append(",").append(at);
-    if (field % 3 == 2) frames += "," + json_string(at) + "]";
-  }
   return "\"module\":" + json_string(stack.module()) + ",\"role\":" + json_string(stack.role()) +
-         ",\"frames\":[" + frames + "]";
+         "," + json_frames(split_frames(stack.frames()));
 }
 
 void ChannelWriter::note_all(const Ledger& ledger, const Charge& charge) try {
@@ -144,6 +142,8 @@ void ChannelWriter::note_all(const Ledger& ledger, const Charge& charge) try {
   };
   add("place", &ledger);
   add("tags", charge.tags);
+  if (const Stack* stack = charge.stack; stack && count_ && stack->noted_in != epoch_)
+    stack->site = sampler.site_of_blocks(stack->frames());
   add("stack", charge.stack);
 } catch (const std::bad_alloc&) {  // the events go without their names
 }

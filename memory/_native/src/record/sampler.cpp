@@ -6,19 +6,16 @@
 #include "os/system.hpp"
 #include "os/text.hpp"
 #include "record/caller.hpp"
+#include "pool/frames.hpp"
 
 namespace dm {
 
 alignas(64 * KiB) std::atomic<u8> Sampler::marks_[MARKS];
 static thread_local bool is_unseen;
-constexpr const char* KINDS[] = {"python", "native", "storage"};
+constexpr const char* KINDS[] = {"python", "native", "storage", "blocks", "imports"};
 
 Sampler::Unseen::Unseen() : was_unseen(std::exchange(is_unseen, true)) {}
 Sampler::Unseen::~Unseen() { is_unseen = was_unseen; }
-
-static std::string site_text(const char* kind, const std::string& frames) {
-  return "{\"kind\":" + json_string(kind) + ",\"frames\":[" + frames + "]}";
-}
 
 void Sampler::open(HeapTable& table) {
   Unseen unseen;
@@ -30,8 +27,8 @@ void Sampler::open(HeapTable& table) {
   state.text_bytes = 0;
   state.tables.push_back(&table);
   for (HeapTable* each : state.tables) each->count = 0;
-  for (const char* kind : KINDS)  // for callers that find the table full
-    site_with(state, site_text(kind, ""));
+  for (u32 kind = 0; kind < std::size(KINDS); ++kind)  // for callers that find the table full
+    site_of_frames(state, HeapKind(kind), "");
   pid_ = getpid();
 }
 
@@ -99,31 +96,6 @@ void Sampler::remove(State& state, const void* data) {
   state.samples.erase(found);
 }
 
-static bool seems_installed(const char* file) {
-  for (const char* part : {"-packages/", "/lib/python3", "/lib64/python3", "<frozen ", "<string>"})
-    if (std::strstr(file, part)) return true;
-  return false;
-}
-
-// A site keeps the innermost frame, and the first that seems to be the user's. All that the imports
-// of installed packages allocate is one site.
-static std::string describe_caller(HeapKind kind) {
-  std::string all, kept;
-  interpreter.write_frames(all);
-  auto next = [](const char* field) { return std::strchr(field, 0) + 1; };
-  for (const char* file = all.data(); file < all.data() + all.size();) {
-    const char *line = next(file), *function = next(line);
-    if (std::strstr(file, "<frozen importlib._bootstrap")) return site_text("imports", "");
-    bool is_users = !seems_installed(file);
-    if (is_users || kept.empty())
-      kept += (kept.empty() ? "[" : ",[") + json_string(file) + "," + line + "," +
-              json_string(function) + "]";
-    if (is_users) break;
-    file = next(function);
-  }
-  return site_text(KINDS[int(kind)], kept);
-}
-
 u32 Sampler::site_of_caller(State& state, HeapKind kind) {
   constexpr u64 MOST_CALLERS = 32 * KiB;
   Caller caller;
@@ -131,22 +103,43 @@ u32 Sampler::site_of_caller(State& state, HeapKind kind) {
   u64 key = mix(caller.hash, u64(kind));
   if (auto found = state.by_caller.find(key); found != state.by_caller.end()) return found->second;
   if (state.by_caller.size() >= MOST_CALLERS) state.by_caller.clear();
-  u32 site = site_with(state, describe_caller(kind));
-  return state.by_caller[key] = site == HeapTable::SITES ? u32(kind) : site;
+  std::string frames;
+  interpreter.write_frames(frames);
+  return state.by_caller[key] = site_of_frames(state, kind, frames);
 }
 
-// Gives SITES if there is no room.
-u32 Sampler::site_with(State& state, const std::string& text) {
+u32 Sampler::site_of_blocks(std::string_view frames) {
+  Unseen unseen;
+  State& state = *state_;
+  std::lock_guard<std::mutex> held(state.mutex);
+  return site_of_frames(state, HeapKind::Blocks, frames);
+}
+
+// A site keeps the innermost frame, and the first that seems to be the user's. All that the imports
+// of installed packages allocate outside our pools is one site.
+u32 Sampler::site_of_frames(State& state, HeapKind kind, std::string_view frames) {
+  std::vector<Frame> kept;
+  for (const Frame& frame : split_frames(frames)) {
+    if (kind != HeapKind::Blocks && std::strstr(frame.file, "<frozen importlib._bootstrap"))
+      return u32(HeapKind::Imports);
+    bool is_users = !frame.seems_installed() && std::strcmp(frame.file, "<string>");
+    if (is_users || kept.empty()) kept.push_back(frame);
+    if (is_users) break;
+  }
+  // A model's many layers would each take a site, and push a leak out of the largest.
+  if (kind == HeapKind::Blocks && !kept.empty()) kept.erase(kept.begin(), kept.end() - 1);
+  std::string text = "{\"kind\":" + json_string(KINDS[int(kind)]) + "," + json_frames(kept) + "}";
   if (auto found = state.by_text.find(text); found != state.by_text.end()) return found->second;
   u32 site = state.by_text.size();
   if (site == HeapTable::SITES || state.text_bytes + text.size() > HeapTable::TEXT_BYTES)
-    return HeapTable::SITES;
+    return u32(kind);
   state.by_text.emplace(text, site);
   for (HeapTable* table : state.tables) {
     text.copy(table->text + state.text_bytes, text.size());
     table->sites[site].bytes = 0;
     table->sites[site].start = state.text_bytes;
     table->sites[site].length = text.size();
+    table->sites[site].is_of_blocks = kind == HeapKind::Blocks;
     table->count = site + 1;
   }
   state.text_bytes += text.size();

@@ -16,7 +16,8 @@
 namespace dm {
 
 // Storage is the larger part of Python's allocations, such as the items of a list or a dict.
-enum class HeapKind : u8 { Python, Native, Storage };
+// Blocks are those of our pools, which the channel's writer counts in full.
+enum class HeapKind : u8 { Python, Native, Storage, Blocks, Imports };
 
 class Sampler {
  public:
@@ -45,6 +46,9 @@ class Sampler {
   void freeing(const void* data) {
     if (mark_of(data).load(std::memory_order_relaxed)) forget(data);
   }
+
+  // For frames as `write_frames` gives them.
+  u32 site_of_blocks(std::string_view frames);
 
   void after_fork_in_child();
 
@@ -75,7 +79,7 @@ class Sampler {
   void forget(const void* data);
   void remove(State& state, const void* data);
   static u32 site_of_caller(State& state, HeapKind kind);
-  static u32 site_with(State& state, const std::string& text);
+  static u32 site_of_frames(State& state, HeapKind kind, std::string_view frames);
 
   alignas(64 * KiB) static std::atomic<u8> marks_[MARKS];
   std::atomic<State*> state_{new State};
