@@ -11,8 +11,7 @@ from IPython.display import display
 
 from memory import _lifecycle
 from memory.interface import functions as api
-from memory.recording.owners import GROUPINGS
-from memory.report.inline import checked_layout
+from memory.recording.owners import GROUPINGS, check_layout
 
 
 def register(shell: Any) -> None:
@@ -24,7 +23,7 @@ def register(shell: Any) -> None:
     def memory(line: str, cell: str) -> Any:
         """Run the cell, and report its tensors and arrays. Options: --by, --depth and --top."""
         options = dict(vars(parser.parse_argstring(line)))
-        checked_layout(**options)  # now, since the cell may take long
+        check_layout(**options)  # now, since the cell may take long
         return _run(shell, cell, options)
 
     shell.register_magic_function(memory, "cell")

@@ -9,6 +9,7 @@ import signal
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from memory._errors import InvalidValueError
 from memory._native.signals import Ignoring
 
 GROUPINGS = ("tag", "line", "module", "role")
@@ -33,6 +34,14 @@ class Frame(NamedTuple):
     file: str
     line: int
     function: str
+
+
+def check_layout(by: str | None, depth: int | None, top: int) -> None:
+    if by not in (None, *GROUPINGS):
+        raise InvalidValueError(f"by must be one of {', '.join(GROUPINGS)}, got {by!r}")
+    for name, value in (("depth", 1 if depth is None else depth), ("top", top)):
+        if type(value) is not int or value < 1:
+            raise InvalidValueError(f"{name} must be a whole number from 1, got {value!r}")
 
 
 def as_text(value: str, most: int = 300) -> str:

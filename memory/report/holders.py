@@ -38,6 +38,8 @@ def tables(holders: Row, layout: Layout) -> Iterator[Table]:
         if grouping == "module" and layout.depth:
             rows = _rolled_up(rows, layout.depth)
         rows = [row | {"bytes": row["bytes"] - row.get("mapped", 0)} for row in rows]
+        if grouping == "role":  # whose mapped bytes would repeat the last row
+            rows = [row | {"mapped": 0} for row in rows if row["blocks"]]
         lines = []
         for row in shortened(rows, ("bytes", "blocks"), layout.top):
             parts = row.get("libraries", [])

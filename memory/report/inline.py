@@ -6,8 +6,7 @@ import html
 import io
 from typing import Any
 
-from memory._errors import InvalidValueError
-from memory.recording.owners import GROUPINGS
+from memory.recording.owners import check_layout
 from memory.report import sections, terminal
 from memory.report.analyse.summary import summarize
 from memory.report.holders import Layout
@@ -25,19 +24,10 @@ class Report(str):
         return self.html
 
 
-def checked_layout(by: str | None, depth: int | None, top: int) -> Layout:
-    if by not in (None, *GROUPINGS):
-        raise InvalidValueError(f"by must be one of {', '.join(GROUPINGS)}, got {by!r}")
-    for name, value in (("depth", 1 if depth is None else depth), ("top", top)):
-        if type(value) is not int or value < 1:
-            raise InvalidValueError(f"{name} must be a whole number from 1, got {value!r}")
-    return Layout(by, depth, top)
-
-
 def report(snapshot: dict[str, Any], by: str | None, depth: int | None, top: int) -> Report:
-    layout = checked_layout(by, depth, top)
+    check_layout(by, depth, top)
     trace, text, parts = snapshots.read(snapshot), io.StringIO(), []
-    for title, found in sections.sections(trace, summarize(trace), layout):
+    for title, found in sections.sections(trace, summarize(trace), Layout(by, depth, top)):
         items = list(found)
         terminal.show(title, items, text)
         parts += [f"<h4>{html.escape(title)}</h4>"] if title else []

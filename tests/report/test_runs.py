@@ -111,6 +111,14 @@ def test_the_rank_that_differs_leads(trace, capsys, count, odd, others, why):
     assert (files[0], len(files)) == (str(paths[1]), count)
 
 
+@pytest.mark.parametrize("value", ["12", 1.5, "\x1b[2J"])
+def test_a_summarys_bad_value_is_named(tmp_path, capsys, value):
+    (path := tmp_path / "s").write_text(
+        json.dumps(json.loads(SUMMARY.read_text()) | {"used": value})
+    )
+    assert f"it has {value!r} in place of a whole" in run(capsys, "compare", path, path, status=2)
+
+
 def test_among_summaries_the_rank_that_ran_out_of_memory_leads(tmp_path, capsys):
     plain = json.loads(SUMMARY.read_text())
     kill = {"time": 5, "pid": 7, "name": "worker"}

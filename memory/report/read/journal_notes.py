@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import reprlib
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -152,11 +153,11 @@ def _spill(given: dict[str, Any]) -> dict[str, Any]:
 
 def _number(value: Any) -> int:
     if type(value) is not int or abs(value) >= 1 << 63:
-        raise TypeError("not a whole number")
+        raise TypeError(f"it has {reprlib.repr(value)} in place of a whole number")
     return value
 
 
 def _text(value: Any) -> str:
     if not isinstance(value, str):
-        raise TypeError("not a string")
+        raise TypeError(f"it has {reprlib.repr(value)} in place of a string")
     return as_text(value)
