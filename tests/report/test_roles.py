@@ -128,7 +128,7 @@ def test_mapped_parameters_are_set_apart_in_every_table(process, report):
         ("embed", 30),
     ]
     text = " ".join(report().split())
-    assert "100 B 9% 1 parameters (and 1.01 KiB mapped)" in text
+    assert "100 B 9% 1 parameters 1.01 KiB 91% mapped parameters" in text
     assert text.count("1.01 KiB 91% mapped parameters 1.10 KiB 100% 1 Total") == 3
 
 
