@@ -143,30 +143,37 @@ def take_turns(program, rng, ways, turns=8):
     return figures
 
 
-def overhead(rounds):
+def overhead(rounds, program, work, most):
     rng = random.Random(0)
-    for program, work, most in (
-        ("training", "A training step", 1.05),
-        ("tiny", "Tiny tensors", 1.5),
-        ("objects", "Python objects", 1.25),
-    ):
-        more = WITH_OBJECTS if program == "objects" else {}
-        done = [take_turns(program, rng, WAYS | more) for _ in range(rounds)]
-        runs = {program: {way: [each[way] for each in done] for way in WAYS | more}}
-        for above, below, target in [
-            ("run", "install", 1.02),
-            ("record", "install", most),
-            ("record", "memray", 1),
-            *(("record", way, 1) for way in more),
-            ("memray", "plain", None),
-        ]:
-            ratio, whole = (paired(runs, [program], f, above, below) for f in ("seconds", "whole"))
-            text = marked(ratio, target is None or ratio.estimate <= target)
-            yield (
-                f"{work}: {above} over {below}",
-                f"{text}; start to exit {whole}",
-                f"≤ {target}" if target else "",
-            )
+    more = WITH_OBJECTS if program == "objects" else {}
+    done = [take_turns(program, rng, WAYS | more) for _ in range(rounds)]
+    runs = {program: {way: [each[way] for each in done] for way in WAYS | more}}
+    for above, below, target in [
+        ("run", "install", 1.02),
+        ("record", "install", most),
+        ("record", "memray", 1),
+        *(("record", way, 1) for way in more),
+        ("memray", "plain", None),
+    ]:
+        ratio, whole = (paired(runs, [program], f, above, below) for f in ("seconds", "whole"))
+        text = marked(ratio, target is None or ratio.estimate <= target)
+        yield (
+            f"{work}: {above} over {below}",
+            f"{text}; start to exit {whole}",
+            f"≤ {target}" if target else "",
+        )
+
+
+def training(rounds):
+    return overhead(rounds, "training", "A training step", 1.05)
+
+
+def tiny(rounds):
+    return overhead(rounds, "tiny", "Tiny tensors", 1.5)
+
+
+def objects(rounds):
+    return overhead(rounds, "objects", "Python objects", 1.25)
 
 
 def judged(name, values, form, most):
@@ -295,7 +302,18 @@ def seconds_to_open(page):
 
 
 def main():
-    parts = resident, limit, roles, start_up, supervisor, kill, overhead, long_recording
+    parts = (
+        resident,
+        limit,
+        roles,
+        start_up,
+        supervisor,
+        kill,
+        training,
+        tiny,
+        objects,
+        long_recording,
+    )
     parts = {each.__name__: each for each in parts}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=8, choices=range(2, 100), metavar="N")

@@ -19,7 +19,9 @@ from memory.recording.journal_writer import JournalWriter
 from memory.recording.kept_file import KeptFile
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_PAUSE = 0.03  # seconds between two drains, which is about what a kill of all processes loses
+# Seconds between two drains, which is about what a kill of all processes loses. Each one holds up a
+# program that uses all cores, so only a young run gets the shorter.
+_FIRST_PAUSE, _PAUSE = 0.03, 0.06
 _MOST_SITES = 20_000
 _Part = tuple[int, int, bytes, int]
 
@@ -54,7 +56,8 @@ class Recording:
 
     def _keep_draining(self) -> None:
         while not self._has_ended and not self._error:
-            self._append([*self._take(_PAUSE), *self._sample_if_due()])
+            pause = min(_FIRST_PAUSE + (time.monotonic() - self._began) / 100, _PAUSE)
+            self._append([*self._take(pause), *self._sample_if_due()])
 
     def _append(self, parts: list[_Part]) -> None:
         if self._journal is None or self._error:
