@@ -20,12 +20,12 @@ while not os.path.exists("stop"):
 """
 
 
-def job(seconds, gain):
+def job(seconds, gain, kind="python", part="other"):
     journal = Journal(version=2)
-    process, site = journal.process("a \x1b[31m[bold]b"), journal.site("python", user(9))
+    process, site = journal.process("a \x1b[31m[bold]b"), journal.site(kind, user(9))
     for second in range(seconds + 1):
         journal.time, held = second * 10**9, second * gain * MiB
-        figures = {"resident": held, "other": held, "sites": {site: held}}
+        figures = {"resident": held, part: held, "sites": {site: held}}
         journal.sample(100 * MiB + held, (process, figures), limit=500 * MiB)
     return journal
 
@@ -39,6 +39,20 @@ def test_it_gives_the_room_the_line_that_grows_and_the_time_left(tmp_path, capsy
     text = run(capsys, "top", job(100, 2).save(tmp_path / "t"))
     assert "the run has ended" in text
     assert "at this rate" not in text
+
+
+@pytest.mark.parametrize(
+    ("kind", "part", "rows"),
+    [
+        ("blocks", "pool", 1),
+        ("blocks", "shared", 1),
+        ("python", "other", 1),
+        ("blocks", "other", 2),
+    ],
+)
+def test_a_part_is_listed_only_if_no_line_explains_its_growth(tmp_path, capsys, kind, part, rows):
+    text = run(capsys, "top", job(100, 2, kind, part).save(tmp_path / "t", ended=False))
+    assert " ".join(text.split()).count(" in a ") == rows
 
 
 def test_it_follows_a_file_that_grows_or_is_replaced_and_keeps_few_samples(tmp_path):
