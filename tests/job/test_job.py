@@ -488,6 +488,26 @@ def test_the_limit_holds_while_the_watch_is_stopped_or_gone(program):
     assert result.stdout == "True False 1\n", result.stderr
 
 
+def test_the_peak_has_the_pages_that_a_fork_copies_up_to_its_end(program, tmp_path):
+    program(
+        """
+        import mmap
+        # They make a sample slow, as a large program's mappings do.
+        maps = [mmap.mmap(-1, 1, mmap.MAP_PRIVATE, 1 + n % 2 * 2) for n in range(10_000)]
+        data = bytearray(b"x") * (300 * MiB)
+        if not os.fork():
+            for at in range(0, len(data), 3 * MiB):
+                data[at : at + 3 * MiB : 4096] = bytes(768)
+                time.sleep(0.02)
+            time.sleep(0.5), os._exit(0)
+        os.wait()
+        """,
+        *("--summary", "job.json"),
+    )
+    job = json.loads((tmp_path / "job.json").read_text())
+    assert 560 * MiB < sum(each["other"] for each in job["processes"]) < 680 * MiB
+
+
 def test_short_lived_forks_do_not_raise_the_peak(program):
     program(
         """

@@ -113,7 +113,7 @@ bool ProcessAccount::sample() {
 
 void ProcessAccount::estimate() {
   if (is_borrowing || !now.size) {
-    written = promised = anonymous = written_doubt = promised_doubt = drift = 0;
+    written = promised = anonymous = written_doubt = promised_doubt = drift = maybe_copied = 0;
     return;
   }
   // The counters do not say whether new pages are the pool's. But no more of them are than it has
@@ -148,6 +148,7 @@ void ProcessAccount::estimate() {
   u64 newly_shared =
       mappings_.is_readable ? minus(now.shared, changed(then_.shared, shared_change)) : 0;
   if (is_new_fork_) replaced = inheritable_;  // its parent may have let go of all that
+  maybe_copied = std::min(inheritable_, faulted);
   written_doubt = std::min(inheritable_, replaced) + newly_shared;
   promised_doubt = changed(0, pool_change) + mappings_.lazily_freed;
   drift = distance(now.files, then_.files) + distance(now.shared, then_.shared) + written_doubt +

@@ -38,6 +38,7 @@ class ProcessAccount {
   u64 written = 0, promised = 0, anonymous = 0;
   u64 written_doubt = 0, promised_doubt = 0;  // by how much those two may be too low
   u64 drift = 0;                              // by how much its other figures may be off
+  u64 maybe_copied = 0;                       // the part of `written_doubt` that its faults suggest
   bool is_borrowing = false;
 
  private:

@@ -244,7 +244,7 @@ void Survey::sample() {
 void Survey::add_up() {
   figures.limit = table_.level(LIMIT);
   figures.soft_limit = table_.level(SOFT_LIMIT);
-  figures.used = drift = 0;
+  figures.used = drift = written = maybe_copied = 0;
   figures.container.clear();
   std::map<u64, const ProcessFigures*> in_order;
   u64 cached = 0, written_doubt = orphaned_;
@@ -253,6 +253,8 @@ void Survey::add_up() {
     ProcessAccount& account = process.account;
     account.estimate();
     figures.used += account.written + account.promised;
+    written += account.written;
+    maybe_copied += account.maybe_copied;
     written_doubt += account.written_doubt;
     doubt += account.promised_doubt;
     drift += account.drift;
@@ -313,7 +315,7 @@ void Survey::add_spill() {
 void Survey::add_up_blindly() {
   find_members();
   figures = {0, 0, 0, table_.level(LIMIT), table_.level(SOFT_LIMIT), {}, {}, {}};
-  doubt = drift = 0;
+  doubt = drift = written = maybe_copied = 0;
   for (auto& [row, member] : members_) {
     const Area& area = member.area;
     if (area->has_left || area->is_exiting) continue;

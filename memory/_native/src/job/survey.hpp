@@ -43,7 +43,8 @@ class Survey {
 
   JobFigures figures;
   u64 doubt = 0, drift = 0;
-  bool is_stale = true;  // processes have come or gone since the last sample
+  u64 written = 0, maybe_copied = 0;  // summed over the processes
+  bool is_stale = true;               // processes have come or gone since the last sample
 
   // Its user empties these.
   std::vector<Departure> departures;  // but for members that have ended by themselves

@@ -118,7 +118,10 @@ double Watch::serve(Survey& survey, u32 asked) {
   if (double cost = thread_seconds() - began; wanted == LOOK) {
     look_cost_ += (cost - look_cost_) / 8;
     if (searches) next_search_ = seconds_now() + std::min(400 * cost, 0.5);
-    if (!was_asked) sample_if_due(survey);
+    if (!was_asked) {
+      sample_if_copying(survey);
+      sample_if_due(survey);
+    }
   }
   warn_if_overgrown(survey);
   if (survey.check_soft_limit()) tell_change();
@@ -161,6 +164,19 @@ void Watch::sample_if_due(Survey& survey) {
   patience_ = was_right ? std::min(4 * patience_ + 0.5, 30.0) : 0;
   sampled_used_ = was_right ? std::max(sampled_used_, now.used) : now.used;
   sampled_at_ = seconds_now();
+}
+
+// The pages that forks copy show in no counter, and are gone when the forks end. So where their
+// faults could mean a new high, a sample cannot wait for a pause or for the routine's budget.
+void Watch::sample_if_copying(Survey& survey) {
+  most_written_ = std::max(most_written_, survey.written);
+  u64 much = std::max(16 * MiB, most_written_ / 16);
+  if (survey.written + survey.maybe_copied < most_written_ + much || !copying_.has_time()) return;
+  double began = thread_seconds();
+  survey.look(SAMPLE);
+  // Few samples in a job's life can find a new high, so those may take 50 times the share.
+  bool has_found_one = survey.written > most_written_ + much / 4;
+  copying_.spend((thread_seconds() - began) / (has_found_one ? 50 : 1));
 }
 
 void Watch::warn_if_overgrown(Survey& survey) {

@@ -43,6 +43,7 @@ class Watch {
   void found_and_serve();
   double serve(Survey& survey, u32 asked);
   void sample_if_due(Survey& survey);
+  void sample_if_copying(Survey& survey);
   void warn_if_overgrown(Survey& survey);
   void tell_change();
   void remember(Survey& survey);
@@ -58,9 +59,9 @@ class Watch {
   bool has_standard_error_ = false;
 
   // These are the thread's own.
-  Budget routine_{0.004, 0.3}, urgent_{0.05, 0.5};
+  Budget routine_{0.004, 0.3}, urgent_{0.05, 0.5}, copying_{0.001, 0.15};
   double next_search_ = 0, look_cost_ = 0, sampled_at_ = 0, patience_ = 0;
-  u64 sampled_used_ = 0;
+  u64 sampled_used_ = 0, most_written_ = 0;
   u64 last_drift_ = 0, joined_ = 0, fullest_used_ = 0, best_detail_ = 0, told_used_ = 0;
 
   std::mutex mutex_;  // guards the rest
