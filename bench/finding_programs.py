@@ -1,6 +1,7 @@
 """The programs that bench/findings.py runs. The first argument names one."""
 
 import ctypes
+import gc
 import sys
 import time
 
@@ -55,6 +56,8 @@ def load(remedy):
     rows = ({"id": n, "text": f"sample {n} " * 8, "tokens": [n, n + 1]} for n in range(400_000))
     memory.init()
     items = memory.SharedList(rows) if remedy == "shared_list" else list(rows)
+    if remedy == "shared_list":
+        gc.freeze()
     options = {"num_workers": 2 if remedy == "fewer_workers" else 4, "persistent_workers": True}
     loader = torch.utils.data.DataLoader(
         items, 1000, shuffle=True, collate_fn=lambda rows: len(repr(rows)), **options

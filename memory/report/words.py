@@ -16,10 +16,11 @@ KINDS = {
 }
 COPIED = (
     "Copied pages: a fork copies each page of its parent's Python objects that it reads. Hold the "
-    "data in a memory.SharedList, an array or a tensor."
+    "data in a memory.SharedList, an array or a tensor. Its garbage collector copies them too, "
+    "unless you call gc.freeze() before the fork."
 )
 REMEDIES = {
-    "shared_list": "Hold the dataset in a memory.SharedList",
+    "shared_list": "Hold the dataset in a memory.SharedList, and call gc.freeze() before the fork",
     "fewer_workers": "Use half as many loader workers",
     "smaller_batch": "Halve the batch",
     "checkpointing": "Checkpoint the activations of each numbered layer",

@@ -230,6 +230,19 @@ def test_a_pause_does_not_hide_a_leak(process, growth):
     assert [row["name"] for row in growth()] == [LEAK]
 
 
+@pytest.mark.parametrize(
+    ("turns", "wait", "names"), [(200, 10**7, []), (20, 10**7, [LEAK]), (3, 10**11, [LEAK])]
+)
+def test_a_pile_is_set_up_if_the_work_goes_on_at_another_place(process, growth, turns, wait, names):
+    for _ in range(60):
+        process.journal.time += 10**7
+        process.alloc(MiB, user(9))
+    for _ in range(turns):
+        process.journal.time += wait
+        process.free(process.alloc(8, user(10), place="cuda:0"))
+    assert [row["name"] for row in growth()] == names
+
+
 @pytest.mark.parametrize(("passes", "names"), [(1, []), (12, ["/app/model.py:21 in forward"])])
 @pytest.mark.parametrize("has_embedding", [False, True])
 def test_layers_with_no_names_pile_up_only_over_several_passes(

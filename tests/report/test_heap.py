@@ -89,6 +89,13 @@ def test_copied_pages_are_named_with_the_line_that_built_the_data(journal, repor
     assert "a fork copies each page" in report()
 
 
+def test_a_line_that_built_little_is_not_blamed_for_what_a_forks_collector_copies(journal, report):
+    parent, worker = journal.process(), journal.process("loader worker")
+    sites = {journal.site("python", user(9)): 15 * MiB, journal.site("imports"): 100 * MiB}
+    journal.sample(500 * MiB, (parent, {"sites": sites}), (worker, {"copied": 46 * MiB}))
+    assert [(each["growth"], each["advice"]) for each in report("--json")] == [([], [])]
+
+
 def test_a_job_with_no_blocks_is_still_reported(journal, report):
     live(journal, [1])
     (summary,) = report("--json")

@@ -33,7 +33,8 @@ class Pile(NamedTuple):
     is_replaced: bool = False  # it is one block, or a few, that are made anew and larger
 
 
-def find(history: History) -> list[Pile]:
+def find(history: History, places: list[History]) -> list[Pile]:
+    """`places` are all the histories of its process."""
     births = history.born[history.born >= 0]
     if len(births) < FEWEST_STEPS:
         return []
@@ -50,7 +51,7 @@ def find(history: History) -> list[Pile]:
         per_step = (in_steps + history.folded / 2) / len(steps)
         if (births := births[in_steps:]).size <= _LONG_TAIL * max(per_step, 1):
             return list(piles.values())
-    if len(births) > FEWEST_STEPS + 1:
+    if len(births) > FEWEST_STEPS + 1 and not _was_set_up(history, births, places):
         slicings = _slicings(history, births)
         for bounds in slicings:
             found = lines.piles(bounds, None if times is None else times[bounds.clip(0)], None)
@@ -65,6 +66,27 @@ def _evenly(count: int) -> Longs:
     return np.linspace(0, count - 1, min(count, trend.SLICES + 1)).round().astype(np.int64)
 
 
+def _work(times: Longs) -> Longs:
+    """The time from the first of these to each later one, without the pauses."""
+    waits = np.diff(times)
+    work: Longs = np.cumsum(waits.clip(max=np.partition(waits, -_PAUSES - 1)[-_PAUSES - 1]))
+    return work
+
+
+def _was_set_up(history: History, births: Indices, places: list[History]) -> bool:
+    """Whether the process then did the last third of its work elsewhere, as after loading data."""
+    if history.times is None:
+        return False
+    first, last = history.times[births[[0, -1]]]
+    for other in places:
+        if other is not history and other.times is not None:
+            times = other.times[other.born[other.born >= 0]]
+            later = times[times > last]
+            if len(later) > _PAUSES + 1 and 2 * _work(later)[-1] > last - first:
+                return True
+    return False
+
+
 def _slicings(history: History, births: Indices) -> list[Longs]:
     """Set-up may take most of the allocations or most of the time, so there is one by each.
 
@@ -72,8 +94,7 @@ def _slicings(history: History, births: Indices) -> list[Longs]:
     """
     chosen = [_evenly(len(births))]
     if history.times is not None:
-        waits = np.diff(history.times[births])
-        work = np.cumsum(waits.clip(max=np.partition(waits, -_PAUSES - 1)[-_PAUSES - 1]))
+        work = _work(history.times[births])
         if work[-1] > 0:
             moments = np.linspace(0, work[-1], len(chosen[0])).astype(np.int64)
             chosen.append(np.searchsorted(work, moments, side="right"))

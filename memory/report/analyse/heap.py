@@ -155,7 +155,7 @@ def copied_pages(trace: Trace) -> Iterator[tuple[int, Row]]:
         return
     data = dataset_of(sample)
     for pid, detail in sample.details.items():
-        if data and _LEAST_COPIED <= detail.copied <= 4 * data[1]:
+        if data and _LEAST_COPIED <= detail.copied <= 2 * data[1]:
             yield pid, _row("copy_on_write", data[0], detail.copied, False)
         elif detail.copied >= _LEAST_COPIED_UNEXPLAINED:
             yield pid, _row("copy_on_write", None, detail.copied, False)

@@ -39,7 +39,13 @@ def summarize(trace: Trace) -> list[Row]:
     if not histories and names:
         missing = list(dict.fromkeys([next(iter(names)), *missing]))
     histories += [empty_history("cpu", pid, names[pid]) for pid in missing]
-    rows = [_of_history(each, ending.fatal_refusal(trace, each)) for each in histories]
+    by_process: dict[int, list[History]] = defaultdict(list)
+    for each in histories:
+        by_process[each.process].append(each)
+    rows = [
+        _of_history(each, by_process[each.process], ending.fatal_refusal(trace, each))
+        for each in histories
+    ]
     for row in sorted(rows, key=lambda row: row["place"] != "cpu"):
         row["growth"] = sorted(row["growth"] + piles.pop(row["pid"], []), key=lambda r: -r["bytes"])
     leaks = sum(g["bytes"] for row in rows for g in row["growth"] if g["kind"] != "copy_on_write")
@@ -85,7 +91,7 @@ def _resident(sample: JobSample) -> int:
     return sum(process["resident"] for process in sample.processes)
 
 
-def _of_history(history: History, fatal: Failure | None) -> Row:
+def _of_history(history: History, places: list[History], fatal: Failure | None) -> Row:
     allocated = history.allocated()
     event, before, at_the_end = int(allocated.argmax()) - 1, int(allocated[0]), int(allocated[-1])
     del allocated
@@ -105,7 +111,7 @@ def _of_history(history: History, fatal: Failure | None) -> Row:
         },
         "peak_reserved": int(history.reserved.max()),
         "never_freed": holders(history, (history.born >= 0) & (history.died == history.events), []),
-        "growth": _growth(history),
+        "growth": _growth(history, places),
         "fragmentation": {
             "allocated": at_the_end,
             "reserved": int(history.reserved[-1]),
@@ -180,10 +186,10 @@ def _rows(
     return sorted(({"name": name} | row for name, row in rows.items()), key=lambda r: -r["bytes"])
 
 
-def _growth(history: History) -> list[Row]:
+def _growth(history: History, places: list[History]) -> list[Row]:
     """A row for each of the user's lines, which may have a pile at several library lines."""
     piles: dict[str, list[growth.Pile]] = defaultdict(list)
-    for pile in growth.find(history):
+    for pile in growth.find(history, places):
         piles[history.origins[history.origin_of[pile.blocks[0]]].line].append(pile)
     rows = []
     for own in piles.values():
