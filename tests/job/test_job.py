@@ -508,6 +508,21 @@ def test_the_peak_has_the_pages_that_a_fork_copies_up_to_its_end(program, tmp_pa
     assert 560 * MiB < sum(each["other"] for each in job["processes"]) < 680 * MiB
 
 
+def test_a_sample_taken_as_a_fork_ends_leaves_no_room_that_is_not_there(program):
+    program(
+        """
+        held = b"x" * (300 * MiB)
+        for turn in range(12):
+            if not os.fork():
+                time.sleep(turn / 1000), os._exit(0)
+            memory.job_stats()
+            os.wait()
+            assert not fits(200), turn
+        """,
+        *("--no-devices", "--job-limit", "500MiB"),
+    )
+
+
 def test_short_lived_forks_do_not_raise_the_peak(program):
     program(
         """

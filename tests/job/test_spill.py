@@ -37,6 +37,18 @@ def test_a_refusal_mentions_it_and_then_the_job_finishes_and_says_what_spilled(p
     assert sorted(os.listdir(tmp_path)) == ["program.py", "s.json", "t"]
 
 
+def test_what_has_made_way_takes_no_room_once_it_is_freed(program):
+    body = """
+        held = np.ones(140 * MiB, np.uint8)
+        small = [np.ones(10_000) for _ in range(2400)]
+        on_file = memory.job_stats().spill.current
+        in_ram = memory.stat_current("reserved", "cpu") - on_file
+        del held
+        assert on_file > 20 * MiB and memory.stat_current("reserved", "cpu") <= in_ram
+    """
+    program(body, "--job-limit=320MiB", "--spill=.")
+
+
 def test_a_job_that_fits_puts_nothing_on_files(program, tmp_path):
     body = """
         held = [np.ones(MiB) for _ in range(5)]

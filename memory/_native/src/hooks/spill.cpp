@@ -1,9 +1,11 @@
 #include "hooks/spill.hpp"
 
+#include "hooks/hooks.hpp"
 #include "os/disk.hpp"
 #include "os/text.hpp"
 #include "pool/allocate.hpp"
 #include "pool/frames.hpp"
+#include "pool/purge.hpp"
 
 namespace dm {
 
@@ -223,11 +225,19 @@ bool Spill::release(Block* b) {
     large = found.mapped();
     lifetimes_.note_death(large.birth);
     if (!large.on_file.size()) return false;
-    count(large, -1);
     mappings_ -= large.files;
   }
-  if (large.is_pooled) {  // if it cannot be RAM again, it is never reused.
-    return !map_anonymous(large.on_file.size(), MAP_FIXED | MAP_NORESERVE, large.on_file.from);
+  Pool& pool = *b->pool;
+  u64 on_file = large.on_file.size();
+  bool is_ram =
+      large.is_pooled && map_anonymous(on_file, MAP_FIXED | MAP_NORESERVE, large.on_file.from);
+  count(large, -1);
+  if (large.is_pooled) {
+    if (!is_ram) return true;  // it is never reused
+    // The pages that were on the file would join the cache with no claim on the job's limit.
+    hook_free(pointer(user_address(b)));
+    purge(pool, on_file);
+    return true;
   }
   hooked_blocks.find(large.pages.from)->store(nullptr, std::memory_order_relaxed);
   hooked_blocks.shrink(large.pages);

@@ -72,7 +72,7 @@ class Spill {
   // The address of a new block of zeros. Otherwise 0, and any cause but a limit is in `why`.
   u64 allocate(Pool& pool, u64 nbytes, const Placement& placement, std::string& why);
 
-  // As a block ends. True if its pool must not get it back.
+  // As a block ends. True if it has been dealt with, and the caller must not free it.
   bool release(Block* b);
 
   // Whether any of the block that begins at this address is on a file.

@@ -263,6 +263,9 @@ void Survey::add_up() {
       cached += area->counted_cache = area->attends ? area->cached.load() : 0;
     if (account.now.size && !account.is_borrowing) in_order[process.order] = &account.figures;
   }
+  u64 missing = missing_shares();
+  written_doubt += missing;
+  drift += missing;
   table_.cached = cached;
   figures.processes.clear();
   for (auto [order, each] : in_order) figures.processes.push_back(*each);
@@ -271,6 +274,20 @@ void Survey::add_up() {
     add_container(*use);
   else
     doubt += written_doubt;
+}
+
+// The shares of the common pages add up to at least all that one process has of those. If they do
+// not, the sample gave some to a fork that was ending, or that was never seen.
+u64 Survey::missing_shares() const {
+  u64 shares = 0, own = 0, most_common = 0;
+  for (auto& [pid, process] : processes_) {
+    const ProcessAccount& account = process.account;
+    if (!account.now.size || account.is_borrowing) continue;
+    shares += account.anonymous + account.lazily_freed();
+    own += account.figures.own;
+    most_common = std::max(most_common, minus(account.now.anonymous, account.figures.own));
+  }
+  return minus(own + most_common, shares);
 }
 
 // The container knows exactly what is written, so the processes' figures only name the parts.

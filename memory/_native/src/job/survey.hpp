@@ -76,6 +76,7 @@ class Survey {
   void drop_caches();
   void sample();
   void add_up();
+  u64 missing_shares() const;
   void add_container(const ContainerUse& use);
   void add_up_blindly();
   void add_spill();
