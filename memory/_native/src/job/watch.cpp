@@ -171,12 +171,15 @@ void Watch::sample_if_due(Survey& survey) {
 void Watch::sample_if_copying(Survey& survey) {
   most_written_ = std::max(most_written_, survey.written);
   u64 much = std::max(16 * MiB, most_written_ / 16);
-  if (survey.written + survey.maybe_copied < most_written_ + much || !copying_.has_time()) return;
+  if (survey.is_stale) faults_per_copy_ = 1;
+  u64 may_have = survey.written + survey.maybe_copied / faults_per_copy_;
+  if (may_have < most_written_ + much || !copying_.has_time()) return;
   double began = thread_seconds();
   survey.look(SAMPLE);
   // Few samples in a job's life can find a new high, so those may take 50 times the share.
   bool has_found_one = survey.written > most_written_ + much / 4;
   copying_.spend((thread_seconds() - began) / (has_found_one ? 50 : 1));
+  faults_per_copy_ = has_found_one ? 1 : 4 * faults_per_copy_;
 }
 
 void Watch::warn_if_overgrown(Survey& survey) {

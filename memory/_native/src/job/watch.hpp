@@ -62,6 +62,7 @@ class Watch {
   Budget routine_{0.004, 0.3}, urgent_{0.05, 0.5}, copying_{0.001, 0.15};
   double next_search_ = 0, look_cost_ = 0, sampled_at_ = 0, patience_ = 0;
   u64 sampled_used_ = 0, most_written_ = 0;
+  u64 faults_per_copy_ = 1;  // it rises where the forks' faults prove to have other causes
   u64 last_drift_ = 0, joined_ = 0, fullest_used_ = 0, best_detail_ = 0, told_used_ = 0;
 
   std::mutex mutex_;  // guards the rest
