@@ -4,7 +4,7 @@ import random
 
 import pytest
 from helpers import SAMPLES, MiB
-from journals import Journal, run, user
+from journals import CALL, Journal, run, user
 
 LEAK = "/app/train.py:9 in main"
 
@@ -42,6 +42,23 @@ def test_a_line_that_keeps_rising_is_named_as_an_estimate(journal, report, kind,
     )
     assert row["bytes_per_second"] == pytest.approx(2 * MiB)
     assert "about 198.00 MiB" in report()
+
+
+@pytest.mark.parametrize(
+    ("passes", "keeps", "kinds"), [(1, True, []), (1, False, ["native"]), (10, True, ["native"])]
+)
+def test_the_graph_of_one_forward_pass_is_no_leak(journal, report, passes, keeps, kinds):
+    process, site = journal.process(), journal.site("native", user(9))
+    for second in range(100):
+        journal.time = second * 10**9
+        if second % (100 // passes) == 0:
+            process.free(process.alloc(64, user(8), CALL, user(2)))
+        block = process.alloc(64, user(9), CALL, user(2))
+        if not keeps:
+            process.free(block)
+        figures = {"heap": (50 + second) * MiB, "sites": {site: second * MiB}}
+        journal.sample(figures["heap"], (process, figures))
+    assert [row["kind"] for row in report("--json")[0]["growth"] if row["estimated"]] == kinds
 
 
 def test_what_no_line_explains_is_put_down_to_the_process(journal, report):

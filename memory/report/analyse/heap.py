@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from memory.recording.origins import Origin
-from memory.report.analyse import trend
+from memory.report.analyse import loops, trend
 from memory.report.analyse.growth import FEWEST_STEPS
 from memory.report.read.history import Detail, JobSample, Longs, Site, Trace, plausible
 
@@ -38,6 +38,10 @@ def find(trace: Trace) -> dict[int, list[Row]]:
         if len(samples) > FEWEST_STEPS
     }
     _drop_tasks(found, lives, trace.names())
+    for history in trace.histories:  # autograd's graph grows for as long as a pass lasts
+        if history.pid in found:
+            rows = found[history.pid]
+            rows[:] = [row for row in rows if not loops.ran_in_one_pass(history, row["name"])]
     for pid, row in copied_pages(trace):
         found.setdefault(pid, []).append(row)
     return {pid: rows for pid, rows in found.items() if rows}

@@ -9,7 +9,7 @@ from memory.recording.owners import Frame
 from memory.report.read import roles
 from memory.report.read.history import History, Indices, Longs
 
-_FEWEST_REPEATS = 3
+_FEWEST_REPEATS, _MANY = 3, 32
 _LEAST_AT_THE_END = 0.075  # the share of a pile that must come from the last quarter of the run
 
 
@@ -29,6 +29,18 @@ def is_loop(history: History, blocks: Indices, is_replaced: bool, slicings: list
         and 2 * _replacing(history, blocks) < len(blocks)
         and not (call and _is_one_pass(history, born, call))
     )
+
+
+def ran_in_one_pass(history: History, line: str) -> bool:
+    """Whether this line of the user's kept many blocks, all within one call of a model."""
+    if len(history.step_times) or history.folded:
+        return False
+    is_own = np.array([each.line == line for each in history.origins], np.bool_)
+    blocks = np.flatnonzero(is_own[history.origin_of] & (history.born >= 0))
+    if np.count_nonzero(history.died[blocks] > history.born[blocks].max(initial=0)) < _MANY:
+        return False
+    call = _outermost_call(history.origins[history.origin_of[blocks[-1]]])
+    return bool(call) and _is_one_pass(history, history.born[blocks], call)
 
 
 def _outermost_call(origin: Origin) -> tuple[Frame, ...]:
