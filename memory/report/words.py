@@ -16,8 +16,8 @@ KINDS = {
 }
 COPIED = (
     "Copied pages: a fork copies each page of its parent's Python objects that it reads. Hold the "
-    "data in a memory.SharedList, an array or a tensor. Its garbage collector copies them too, "
-    "unless you call gc.freeze() before the fork."
+    "data in a memory.SharedList, an array or a tensor. The fork's garbage collector copies pages "
+    "too, unless you call gc.freeze() before the fork."
 )
 REMEDIES = {
     "shared_list": "Hold the dataset in a memory.SharedList, and call gc.freeze() before the fork",
