@@ -21,8 +21,6 @@ The names in `__all__` are public, as is `memory.testing`. Imports point down th
 Importing it loads the interface and the handles, and neither torch nor any allocator.
 """
 
-import typing as _typing
-
 from memory import _forks
 from memory._errors import (
     BackendError,
@@ -85,6 +83,7 @@ from memory.interface.functions import (
     wake,
 )
 from memory.interface.moving import move
+from memory.interface.once import shared_once
 from memory.interface.options import SimDevice
 from memory.interface.place import Place, PlaceLike
 from memory.interface.protocols import (
@@ -107,29 +106,14 @@ from memory.interface.records import (
     TagStats,
     Usage,
 )
+from memory.interface.shared_list import SharedList
 from memory.interface.signals import Scope
 from memory.interface.sizes import format_size
 from memory.interface.slots import MemoryMethods
 from memory.interface.streams import Event, Stream, StreamLike
 from memory.interface.table import MemoryUtils
 
-if _typing.TYPE_CHECKING:
-    from memory.shared.once import shared_once
-    from memory.shared.shared_list import SharedList
-else:
-
-    def __getattr__(name: str) -> object:
-        if name not in ("SharedList", "shared_once"):
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        with _forks.no_fork():
-            from memory.shared import once
-
-        return getattr(once, name)
-
-    def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
-
-
+# A `__getattr__` here would slow every `memory.name`, since CPython then stops caching lookups.
 __all__ = [
     "AddressRange",
     "Allocation",

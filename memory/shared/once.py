@@ -6,7 +6,6 @@ import hashlib
 import io
 import pickle
 import sys
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -15,8 +14,6 @@ from memory import _torch_private
 from memory._errors import (
     InvalidTypeError,
     InvalidValueError,
-    NotInitializedError,
-    StateError,
     UnsupportedError,
 )
 from memory._native.handles import Allocation, handle_at
@@ -24,10 +21,9 @@ from memory._native.shared import Hold
 from memory.interface import functions, moving
 from memory.interface.buffer import Buffer
 from memory.interface.place import DISK, SHARED
-from memory.interface.table import utils
+from memory.interface.shared_list import SharedList
 from memory.shared import election, manifests, reductions
 from memory.shared.manifests import Manifest
-from memory.shared.shared_list import SharedList
 from memory.shared.spilled_storages import place_with_room
 
 if TYPE_CHECKING:
@@ -38,30 +34,7 @@ _FORMAT = 1  # of a manifest, and of the files that it names. Other formats neve
 _MOST_DEPTH = 32
 
 
-class _Thread(threading.local):
-    building: frozenset[str] = frozenset()
-
-
-_thread = _Thread()
-
-
-def shared_once(name: str, build: Callable[[], T]) -> T:
-    """One copy for this user on this machine: `memory.shared_once("wiki-v2", load_dataset)`.
-
-    One process calls `build()`, and the others wait for its result: a `SharedList`, a CPU tensor,
-    or a dict of those. If it fails or is killed, the next one builds. The result lives while any
-    caller holds it, and a write to a tensor is seen by all.
-    """
-    if not isinstance(name, str):
-        raise InvalidTypeError(f"name must be a string, got {name!r}")
-    if not name:
-        raise InvalidValueError("name must not be empty")
-    if not callable(build):
-        raise InvalidTypeError(f"build must be callable, got {build!r}")
-    if name in _thread.building:
-        raise StateError(f"shared_once({name!r}) was called by its own build(), and would hang")
-    if not utils.initialized:
-        raise NotInitializedError("shared_once() was called before memory.init()")
+def find_or_build(name: str, build: Callable[[], T]) -> T:
     reductions.enable()
     digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:40]
     key = f"device-memory-once-{_FORMAT}-{digest}"
@@ -72,21 +45,12 @@ def shared_once(name: str, build: Callable[[], T]) -> T:
             manifest = manifests.find(key)
             if turn.is_holder:
                 if manifest is None:
-                    manifests.show(key, manifest := _pack(_built(name, build)))
+                    manifests.show(key, manifest := _pack(build()))
                 turn.hand_over()
         finally:
             turn.close()
     result: T = _Unpickler(manifest).load()
     return result
-
-
-def _built(name: str, build: Callable[[], object]) -> object:
-    before = _thread.building
-    try:
-        _thread.building = before | {name}
-        return build()
-    finally:
-        _thread.building = before
 
 
 def _leaves(value: object, keys: tuple[object, ...] = ()) -> Iterator[Any]:

@@ -152,3 +152,15 @@ def test_no_feature_loads_a_module_that_acts_before_a_fork(tmp_path):
         trace.report()
     """
     assert child(code) == "tried to compile"
+
+
+def test_the_interpreter_caches_a_lookup_in_the_package():
+    code = """
+        import dis, memory
+        def lookup():
+            return memory.alloc
+        for _ in range(1000):
+            lookup()
+        print(*(each.opname for each in dis.get_instructions(lookup, adaptive=True)))
+    """
+    assert "LOAD_ATTR_MODULE" in child(code).split()

@@ -10,15 +10,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from memory._errors import FormatError, InvalidTypeError, InvalidValueError, NotInitializedError
+from memory._forks import no_fork
 from memory._native.packed import PackedItems
 from memory._native.signals import is_interrupt
 from memory.interface import functions
 from memory.interface.buffer import Buffer
+from memory.interface.item_pickler import ItemPickler
 from memory.interface.place import SHARED, Place, PlaceLike
 from memory.interface.sizes import format_size
 from memory.interface.table import utils
-from memory.shared.item_pickler import ItemPickler
-from memory.shared.spilled_storages import place_with_room
 
 T = TypeVar("T")
 _PICKLE_VERSION = 1
@@ -120,6 +120,9 @@ def _pack(items: Iterator[Any], place: Place) -> Iterator[Buffer]:
 
 def _chunk(file: io.BytesIO, starts: array.array[int], place: Place) -> Buffer:
     """It empties both."""
+    with no_fork():
+        from memory.shared.spilled_storages import place_with_room
+
     file.write(bytes(-file.tell() % 4))
     starts.append(len(starts))
     file.write(starts[1:])
