@@ -113,6 +113,14 @@ def test_a_line_that_built_little_is_not_blamed_for_what_a_forks_collector_copie
     assert [(each["growth"], each["advice"]) for each in report("--json")] == [([], [])]
 
 
+def test_a_small_dataset_is_named_though_a_forks_collector_has_copied_more(journal, report):
+    parent, worker = journal.process(), journal.process("loader worker")
+    sites = {journal.site("python", user(9)): 30 * MiB, journal.site("imports"): 100 * MiB}
+    journal.sample(500 * MiB, (parent, {"sites": sites}), (worker, {"copied": 76 * MiB}))
+    (row,) = report("--json")[-1]["growth"]
+    assert (row["kind"], row["name"]) == ("copy_on_write", LEAK)
+
+
 def test_a_job_with_no_blocks_is_still_reported(journal, report):
     live(journal, [1])
     (summary,) = report("--json")

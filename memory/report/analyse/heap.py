@@ -22,6 +22,7 @@ NO_LINE, LOADER_WORKER = "(no line)", "loader worker"
 _LEAST_FOR_A_KEEPER = 128 << 10
 _LEAST_FOR_A_LINE, _LEAST_FOR_A_PROCESS = 6 << 20, 16 << 20  # gained in the last two thirds
 _LEAST_COPIED, _LEAST_COPIED_UNEXPLAINED = 24 << 20, 128 << 20
+_COLLECTOR_COPIES = 64 << 20  # with torch imported, it takes about 45 MiB
 _SHORTEST_RUN, _SHORT_RUN, _LEAVING = 400_000_000, 3 * 10**9, 250_000_000  # nanoseconds
 
 
@@ -159,10 +160,15 @@ def copied_pages(trace: Trace) -> Iterator[tuple[int, Row]]:
         return
     data = dataset_of(sample)
     for pid, detail in sample.details.items():
-        if data and _LEAST_COPIED <= detail.copied <= 2 * data[1]:
+        if data and _LEAST_COPIED <= detail.copied <= _most_copied_for(data[1]):
             yield pid, _row("copy_on_write", data[0], detail.copied, False)
         elif detail.copied >= _LEAST_COPIED_UNEXPLAINED:
             yield pid, _row("copy_on_write", None, detail.copied, False)
+
+
+def _most_copied_for(nbytes: int) -> int:
+    """A fork's collector copies the objects of imports too. Little data is not blamed for those."""
+    return nbytes + max(nbytes, _COLLECTOR_COPIES if nbytes >= _LEAST_COPIED else 0)
 
 
 def dataset_of(sample: JobSample) -> tuple[Origin, int] | None:
