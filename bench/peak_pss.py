@@ -19,7 +19,7 @@ shared_before, pss, whole = field("/proc/meminfo", "Shmem"), 0, 0
 print("ready", flush=True)
 while not select.select([sys.stdin], [], [], 0.005)[0]:
     total = mapped = 0
-    for process in [job, *job.children()]:
+    for process in [job, *job.children(recursive=True)]:  # with torch's managers of shared files
         with contextlib.suppress(OSError, IndexError):  # it has ended
             if process.pid != os.getpid():
                 text = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
