@@ -120,18 +120,24 @@ def fitting(folder):
         limit = job["peak"] * 10 // 7
 
 
-def dataset():
+def dataset(rounds=3):
     def job_pss(kind):
         launch = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
         argv = [sys.executable, *launch, PROGRAMS, "read", kind]
         return json.loads(subprocess.check_output(argv, stderr=subprocess.DEVNULL))
 
-    without, ours = job_pss("none")["pss"], job_pss("SharedList")
-    for kind in ("SharedList", "list", "pyarrow", "pyarrow, mapped"):
-        share = (ours if kind == "SharedList" else job_pss(kind))["pss"] - without
-        ratio = share / ours["packed"]
-        is_met = kind != "SharedList" or ratio <= 1.1
-        yield kind, f"{share / MiB:.0f}", marked(f"{ratio:.2f}", is_met)
+    shares = {kind: [] for kind in ("SharedList", "list", "pyarrow", "pyarrow, mapped")}
+    for _ in range(rounds):
+        without = job_pss("none")["pss"]
+        found = {kind: job_pss(kind) for kind in shares}
+        for kind, each in shares.items():
+            each.append((found[kind]["pss"] - without) / MiB)
+    packed = found["SharedList"]["packed"] / MiB
+    for kind, each in shares.items():
+        share = np.median(each)
+        is_met = kind != "SharedList" or share / packed <= 1.1
+        spread = f"{share:.0f} ({min(each):.0f} to {max(each):.0f})"
+        yield kind, spread, marked(f"{share / packed:.2f}", is_met)
 
 
 def in_guest(version, names):
