@@ -277,7 +277,8 @@ void Survey::add_up() {
 }
 
 // The shares of the common pages add up to at least all that one process has of those. If they do
-// not, the sample gave some to a fork that was ending, or that was never seen.
+// not, the sample gave some to a fork that was ending, or that was never seen. With several
+// parents this bound misses much, so `orphaned_` also counts the forks that were seen to end.
 u64 Survey::missing_shares() const {
   u64 shares = 0, own = 0, most_common = 0;
   for (auto& [pid, process] : processes_) {
