@@ -301,3 +301,14 @@ def test_a_program_that_patches_with_gevent_is_unaffected(record):
         print([each.current for each in memory.tag_stats("cpu").values()])
     """)
     assert (result.stdout, "Error" in result.stderr) == ("[100, 100]\n", False), result.stderr
+
+
+@pytest.mark.parametrize(("seconds", "is_left"), [(0.03, False), (5, True)])
+def test_a_helper_that_ends_with_its_parent_is_not_said_to_be_left(record, seconds, is_left):
+    result = record(f"""
+        import subprocess as s, time
+        helper = ["sh", "-c", "read line; exec sleep {seconds}"]
+        held = s.Popen(helper, stdin=s.PIPE, stdout=s.DEVNULL, stderr=s.DEVNULL)
+        time.sleep(0.2), os._exit(0)
+    """)
+    assert ("1 process is left running" in result.stderr) == is_left

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import json
 import os
+import select
 import signal
+import time
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from _device_memory.startup import SUPERVISOR
 from memory._errors import BackendError
@@ -21,6 +23,8 @@ from memory.recording.owners import as_text
 
 if TYPE_CHECKING:
     from memory.job.supervisor.recording import Recording
+
+_LAST_MOMENT = 0.3  # seconds
 
 
 class Plan(NamedTuple):
@@ -117,6 +121,8 @@ def _sum_up(
     if summary is not None and not summary.file.is_stream:
         summary.finish(history, status)
     command.allow_interruption()
+    if recording is not None or history["peak"]["limit"] is not None:
+        history["left_running"] = _still_running(history)
     for line in (*ending, *words.describe(history, recording is not None)):
         say(line)
     if summary is not None and summary.file.is_stream:
@@ -125,6 +131,22 @@ def _sum_up(
         recording.finish_for_viewer()
     for line in words.closings(watch.closings(), history["peak"]):
         say(line)
+
+
+def _still_running(history: dict[str, Any]) -> int:
+    """A helper that ends with its parent, such as multiprocessing's tracker, gets a moment."""
+    left, deadline = int(history["left_running"]), time.monotonic() + _LAST_MOMENT
+    for process in history["last"]["processes"] if left else ():
+        try:
+            descriptor = os.pidfd_open(process["pid"])
+        except (OSError, AttributeError) as error:  # an old kernel or Python cannot tell
+            left -= isinstance(error, ProcessLookupError)
+            continue
+        poll = select.poll()
+        poll.register(descriptor, select.POLLIN)
+        left -= len(poll.poll(1000 * max(deadline - time.monotonic(), 0)))
+        os.close(descriptor)
+    return left
 
 
 class _Obstacles:
