@@ -83,7 +83,11 @@ def _over(run: Run, most: int, place: str | None) -> Iterator[str]:
 def _above(changes: list[Change], tolerance: float, place: str | None) -> Iterator[str]:
     from memory.report.runs import JOB, difference
 
+    has_job = any(each.name == JOB for each in changes)
     for each in changes:
+        # It is part of the job's, varies with a loader's timing, and rises when data is shared.
+        if each.name == "shared" and has_job and place is None:
+            continue
         most = each.before * (1 + tolerance) + _JOBS_NOISE * (each.name == JOB)
         if each.kind == "peak" and place in (None, each.name) and each.after > most:
             change = difference(each.before, each.after)

@@ -11,13 +11,14 @@ from memory.interface.sizes import format_size
 from memory.recording.owners import as_text
 from memory.report import sections, words
 from memory.report.analyse.summary import Row, job_peak, summarize
-from memory.report.read.history import Trace
+from memory.report.read.history import JobSample, Trace
 from memory.report.table import Table
 
 JOB = "the job"
 _LINE = re.compile(r"(.*):(\d+) in (.*)", re.DOTALL)
 _RANK = re.compile(r", rank \d+$")
 _LEAST_SHARE = 0.005  # of the peak, for a change to be shown
+_NEAR_THE_PEAK = 0.8
 _TITLES = {"peak": "Peak of", "role": "Role", "line": "Source line", "process": "Process"}
 _Sizes = dict[tuple[str, str], int]  # by where, and by name
 
@@ -56,11 +57,7 @@ def run_of(name: str, trace: Trace) -> Run:
         sizes["peak"]["", JOB] = peak.used
         for each in peak.processes:
             sizes["process"]["", _RANK.sub("", each["name"])] += each["resident"]
-        nearest = min(trace.job, key=lambda sample: abs(sample.time - peak.time), default=peak)
-        for detail in nearest.details.values():
-            for site, nbytes in detail.sites.items():
-                if site.kind in ("python", "native") and site.origin.frames:
-                    sizes["line"][words.KINDS[site.kind], site.origin.line] += nbytes
+        sizes["line"] = _sampled_lines_at_peak(trace)
     # Of each place, the process that has the most there.
     largest = {each["place"]: each for each in sorted(summaries, key=sections.weight)}
     for place, summary in () if trace.is_summary else largest.items():
@@ -71,6 +68,24 @@ def run_of(name: str, trace: Trace) -> Run:
     failure = _failure(trace, summaries)
     is_oom = any(map(sections.is_fatal, summaries)) or any(d.by_oom_killer for d in trace.deaths)
     return Run(as_text(name), summaries, sizes, failure, is_oom, trace.is_summary)
+
+
+def _sampled_lines_at_peak(trace: Trace) -> _Sizes:
+    """The job's use lags behind its lines, so its peak can fall after the program has freed them.
+    Of the samples near the peak or just before, this takes the one in which they hold the most."""
+    near = _NEAR_THE_PEAK * max((sample.used for sample in trace.job), default=0)
+    high = {at for at, sample in enumerate(trace.job) if sample.used >= near}
+    moments = (_sampled_lines(each) for at, each in enumerate(trace.job) if {at, at + 1} & high)
+    return max(moments, key=lambda lines: sum(lines.values()), default=Counter())
+
+
+def _sampled_lines(sample: JobSample) -> _Sizes:
+    lines: _Sizes = Counter()
+    for detail in sample.details.values():
+        for site, nbytes in detail.sites.items():
+            if site.kind in ("python", "native") and site.origin.frames:
+                lines[words.KINDS[site.kind], site.origin.line] += nbytes
+    return lines
 
 
 def _failure(trace: Trace, summaries: list[Row]) -> str | None:

@@ -46,7 +46,8 @@ def sections(trace: Trace, summaries: list[Row], layout: Layout = _PLAIN) -> Ite
         yield None, ["A summary has no blocks and no lines. `run --record` gives those."]
         return
     if not notable:
-        yield None, ["Nothing was allocated in tensors, arrays or Buffers."]
+        others = " No other memory was seen to pile up." if trace.job else ""
+        yield None, [f"Nothing was allocated in tensors, arrays or Buffers.{others}"]
     shown = notable[:_IN_FULL]
     for summary in shown:
         yield words.heading(summary), paragraphs(summary, layout)

@@ -126,6 +126,20 @@ def test_a_job_with_no_blocks_is_still_reported(journal, report):
     (summary,) = report("--json")
     assert summary["job"]["peak"]["used"] == 51 * MiB
     assert "Nothing was allocated" in report()
+    assert "No other memory was seen to pile up" in report()
+
+
+def test_compare_has_the_lines_of_a_program_that_frees_them_as_the_job_peaks(tmp_path, capsys):
+    paths = []
+    for most in (10, 90):
+        journal = Journal(version=2)
+        process, site = journal.process(), journal.site("python", user(9))
+        for second, (used, held) in enumerate([(5, 0), (most + 5, most), (most + 9, 0)]):
+            journal.time = second * 10**9
+            journal.sample(used * MiB, (process, {"sites": {site: held * MiB}}))
+        paths.append(journal.save(tmp_path / str(most)))
+    (row,) = (line for line in run(capsys, "compare", *paths).splitlines() if LEAK in line)
+    assert row.split()[:4] == ["10.00", "MiB", "90.00", "MiB"]
 
 
 def test_the_line_that_keeps_the_objects_is_named_and_a_first_load_is_not(journal, report):

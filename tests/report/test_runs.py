@@ -70,6 +70,20 @@ def test_check(trace, capsys, options, flags, failure):
     assert (failure or "Passed.") in text
 
 
+def test_sharing_data_passes_a_baseline_unless_that_place_is_named(tmp_path, capsys):
+    paths = []
+    for used, shared in ((300, 12), (500, 1)):
+        journal = Journal(version=2)
+        process = journal.process()
+        process.alloc(shared * MiB, user(1), place="shared")
+        journal.sample(used * MiB, (process, {}))
+        process.note("ending", lines=[], status=0)
+        paths.append(journal.save(tmp_path / str(used)))
+    check = capsys, "check", paths[0], "--baseline", paths[1]
+    assert "Passed." in run(*check)
+    assert "the peak of shared is 12.00 MiB" in run(*check, "--place", "shared", status=1)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_summary_serves_however_it_was_saved(trace, tmp_path, capsys, encoding):
     text = json.dumps(summary := json.loads(SUMMARY.read_text()), indent=4, sort_keys=True)
