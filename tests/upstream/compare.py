@@ -6,6 +6,7 @@ Each suite is a program that writes an outcome for each case. Any difference fai
 import argparse
 import collections
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -28,6 +29,7 @@ def write_outcomes(find_outcomes):
 
 
 def run_both_sides(suite, arguments):
+    os.environ["PYTHONHASHSEED"] = "0"  # torch orders meshgrid's samples by a set of strings
     with tempfile.TemporaryDirectory() as root:
         running = {}
         for side in ("plain", "installed"):
