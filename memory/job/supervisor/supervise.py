@@ -121,9 +121,9 @@ def _sum_up(
     if summary is not None and not summary.file.is_stream:
         summary.finish(history, status)
     command.allow_interruption()
-    if recording is not None or history["peak"]["limit"] is not None:
-        history["left_running"] = _still_running(history)
-    for line in (*ending, *words.describe(history, recording is not None)):
+    records_or_limits = recording is not None or history["peak"]["limit"] is not None
+    history["left_running"] = _still_running(history) if records_or_limits else 0
+    for line in (*ending, *words.describe(history, records_or_limits)):
         say(line)
     if summary is not None and summary.file.is_stream:
         summary.finish(history, status)

@@ -41,7 +41,7 @@ def ending(history: Data, status: int, command: int) -> Iterator[str]:
         yield "the command was ended by SIGKILL, and not by the kernel's OOM killer"
 
 
-def describe(history: Data, records: bool) -> Iterator[str]:
+def describe(history: Data, records_or_limits: bool) -> Iterator[str]:
     peak = history["peak"]
     before = history["kills"][0]["before"] if history["kills"] else None
     if before is not None:
@@ -56,13 +56,13 @@ def describe(history: Data, records: bool) -> Iterator[str]:
             yield f"  {format_size(nbytes)} from {as_text(line)}"
     if history["past_soft_limit"] and (soft := history["last"]["soft_limit"]) is not None:
         yield f"the job passed its soft limit of {format_size(soft)}"
-    unjoined = history["unjoined"] if records or peak["limit"] is not None else []
+    unjoined = history["unjoined"] if records_or_limits else []
     for each in sorted(unjoined, key=lambda each: -each["used"])[:_MOST_PROCESSES]:
         yield (
             f"{_label(each)} used up to {format_size(each['used'])} without the library: "
             "it was counted, but could not be refused or traced"
         )
-    if (left := history["left_running"]) and (records or peak["limit"] is not None):
+    if left := history["left_running"]:
         yield (
             f"{left} process{'es are' if left > 1 else ' is'} left running. The job has ended, so "
             "nothing more is recorded, and only those that had joined stay under a limit."
